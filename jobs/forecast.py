@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from shardwright import engines
-from shardwright.artifact.manifest import EngineSpec, Limits, Record
+from shardwright.artifact.manifest import EngineSpec, Limits
+from shardwright.artifact.schema import Record
 from shardwright.formats import Recipe
 from shardwright.gpus import parse_gpu
 from shardwright.jobs.drafting import (

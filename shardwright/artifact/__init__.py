@@ -10,8 +10,8 @@ from shardwright.artifact.manifest import (
     Manifest,
     Origin,
     QuantizationError,
-    Verification,
 )
+from shardwright.artifact.verification import Verification
 
 __all__ = [
     "MANIFEST",

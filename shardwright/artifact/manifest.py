@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
+from shardwright.artifact.schema import Record
+from shardwright.artifact.verification import Verification
 from shardwright.blocks import Model
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu
@@ -13,10 +15,6 @@ from shardwright.storage import File, Location, checked_name
 
 FORMAT_VERSION: Literal[1] = 1
 Name = Annotated[str, AfterValidator(checked_name)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class FileEntry(Record):
@@ -98,64 +96,12 @@ class Engines(Record):
     files: tuple[FileEntry, ...]
 
 
-class Tolerances(Record):
-    """The most that each of a verification's figures may be."""
-
-    graph_error: float
-    float_error: float
-    quantized_error: float
-    own_error: float
-    kl_divergence: float
-
-
-class TensorError(Record):
-    """The largest error of a stored value, over the largest magnitude in its row."""
-
-    tensor: str
-    error: float
-
-
-class PieceErrors(Record):
-    """Of the embedding, one layer or the ending. The errors of outputs are relative, by token."""
-
-    name: str
-    graph_error: float
-    """With the source's own weights, on the source's input to the piece: the worst token."""
-    worst_float: TensorError | None
-    worst_quantized: TensorError | None
-    own_error: float
-    """With the stored weights, on the source's input to the piece: the mean."""
-    accumulated_error: float
-    """With the stored weights from the tokens on: the mean."""
-
-
-class Verification(Record):
-    """A check on the CPU proves the checkpoint and the graphs. It runs no engine."""
-
-    passed: bool
-    engines_run: bool = False
-    reference: str
-    """The package that ran the source, and its version."""
-    prompts: Literal["text", "seeded ids"]
-    prompt_lengths: tuple[int, ...]
-    crossed: tuple[str, ...]
-    """The windows and RoPE thresholds that a prompt went past."""
-    not_crossed: tuple[str, ...]
-    """Those beyond the longest sequence that the engines take."""
-    kl_divergence: float
-    """Of the artifact's next-token distribution from the source's: the mean, in nats."""
-    top1_agreement: float
-    tolerances: Tolerances
-    pieces: tuple[PieceErrors, ...]
-    """In the order of the forward pass."""
-
-
 class Manifest(Record):
     format_version: Literal[1] = FORMAT_VERSION
     shardwright_version: str
     created: datetime
     source: Origin
-    config_overrides: dict[str, Any] = {}
+    config_overrides: dict[str, Any] = Field({})
     """What the file of `--config` held."""
     adapter: Origin | None = None
     """The adapter that `--lora` merged."""

@@ -1,6 +1,7 @@
 """From a source and options to pure data: every output file, and the units of work that fill it."""
 
-from shardwright.planning.blueprint import Blueprint, Described, describe_source, draft, fingerprint
+from shardwright.planning.blueprint import Blueprint, draft, fingerprint
+from shardwright.planning.described import Described, describe_source
 from shardwright.planning.recipe import needs_gpu_for_layout
 from shardwright.planning.schedule import Schedule, schedule
 

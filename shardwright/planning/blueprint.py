@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from shardwright import models
 from shardwright.artifact.manifest import Checkpoint, FileEntry, Manifest, Origin
 from shardwright.blocks import Model
 from shardwright.errors import InputError
@@ -19,37 +18,17 @@ from shardwright.options import HOW_TO_RUN, Options
 from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
 from shardwright.planning.calibration import Calibration, needs_calibration
 from shardwright.planning.collector import collector_paused
+from shardwright.planning.described import Copies, Described
 from shardwright.planning.given_scales import with_given_scales
 from shardwright.planning.recipe import settle
-from shardwright.sources import Source, find_tokenizer, open_adapter, open_source, read_settings
+from shardwright.sources import Source, read_settings
 from shardwright.sources.samples import read_samples
 from shardwright.sources.tokenizer import VOCABULARIES
-from shardwright.storage import File, Location
 from shardwright.tensors import StoredTensor
 from shardwright.version import __version__
 
 REVISION = 1
 """Raise this whenever a fix changes output bytes, so that stored checkpoints are made again."""
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Files that go into the checkpoint unchanged."""
-
-    location: Location
-    files: tuple[File, ...]
-
-
-@dataclass(frozen=True)
-class Described:
-    """A source as a model, before any choice about the output."""
-
-    source: Source
-    model: Model
-    ignored: dict[str, str]
-    tokenizer: Copies
-    adapter: Source | None
-    config_overrides: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -96,23 +75,6 @@ class Blueprint:
             checkpoint=checkpoint,
             caveats=self.output.caveats,
         )
-
-
-@collector_paused()
-def describe_source(location: Location, options: Options) -> Described:
-    overrides = read_settings(options.locate_input(options.config)) if options.config else {}
-    source = open_source(location, overrides)
-    adapter = open_adapter(options.locate_input(options.lora)) if options.lora else None
-    model, ignored = models.describe(source, adapter, overrides)
-    if adapter:
-        source = replace(source, adapted=models.adapted_tensors(source, adapter))
-    if options.tokenizer:
-        tokenizer = Copies(*find_tokenizer(options.locate_input(options.tokenizer)))
-    elif adapter and any(file.name in VOCABULARIES for file in adapter.tokenizer_files):
-        tokenizer = Copies(adapter.location, adapter.tokenizer_files)
-    else:
-        tokenizer = Copies(source.location, source.tokenizer_files)
-    return Described(source, model, ignored, tokenizer, adapter, overrides)
 
 
 @collector_paused()

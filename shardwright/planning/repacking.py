@@ -17,7 +17,8 @@ from shardwright.formats.trtllm.names import module_name
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Packing
 from shardwright.options import ENGINE_SETTINGS, HOW_TO_RUN, Options
-from shardwright.planning.blueprint import REVISION, Blueprint, Copies, fingerprint
+from shardwright.planning.blueprint import REVISION, Blueprint, fingerprint
+from shardwright.planning.described import Copies
 from shardwright.planning.recipe import layouts, require_packed
 from shardwright.planning.schemes import require_fp8
 from shardwright.quantization import Copied, Encoding, Product, TensorSpec

@@ -66,12 +66,3 @@ def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if value is not members[key] and value != members[key]:
                 raise ValueError(f"{shown(key)} is given twice, with different values")
     return members
-
-
-def merged(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Objects merge key by key; anything else is replaced."""
-    result = dict(settings)
-    for key, value in overrides.items():
-        both_objects = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = merged(result[key], value) if both_objects else value
-    return result

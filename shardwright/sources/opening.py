@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.sources import limits
-from shardwright.sources.documents import merged, read_object
+from shardwright.sources.documents import read_object
 from shardwright.sources.fastertransformer_files import (
     find_fastertransformer,
     index_fastertransformer,
@@ -21,6 +21,7 @@ from shardwright.sources.selection import (
     select_unrivalled,
     select_weights,
 )
+from shardwright.sources.settings import merged
 from shardwright.sources.source import Container, Source
 from shardwright.sources.tokenizer import tokenizer_files
 from shardwright.sources.torch_files import index_torch

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.artifact import Artifact, Verification
-from shardwright.artifact.manifest import PieceErrors
+from shardwright.artifact.verification import PieceErrors
 from shardwright.blocks import Layer, Stack
 from shardwright.runtime import Pieces
 from shardwright.runtime.backend import Tensors

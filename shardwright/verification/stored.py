@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 
 from shardwright.artifact import Artifact
-from shardwright.artifact.manifest import TensorError
+from shardwright.artifact.verification import TensorError
 from shardwright.blocks import Linear, Parameter, Stack, parameters
 from shardwright.formats.trtllm import RankWeights
 from shardwright.quantization import LoadedWeight

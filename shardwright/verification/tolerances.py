@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shardwright.artifact.manifest import PieceErrors, Tolerances
+from shardwright.artifact.verification import PieceErrors, Tolerances
 from shardwright.formats import Recipe
 
 

@@ -1,0 +1,57 @@
+"""What a manifest records of a verification."""
+
+from typing import Literal
+
+from shardwright.artifact.schema import Record
+
+
+class Tolerances(Record):
+    """The most that each of a verification's figures may be."""
+
+    graph_error: float
+    float_error: float
+    quantized_error: float
+    own_error: float
+    kl_divergence: float
+
+
+class TensorError(Record):
+    """The largest error of a stored value, over the largest magnitude in its row."""
+
+    tensor: str
+    error: float
+
+
+class PieceErrors(Record):
+    """Of the embedding, one layer or the ending. The errors of outputs are relative, by token."""
+
+    name: str
+    graph_error: float
+    """With the source's own weights, on the source's input to the piece: the worst token."""
+    worst_float: TensorError | None
+    worst_quantized: TensorError | None
+    own_error: float
+    """With the stored weights, on the source's input to the piece: the mean."""
+    accumulated_error: float
+    """With the stored weights from the tokens on: the mean."""
+
+
+class Verification(Record):
+    """A check on the CPU proves the checkpoint and the graphs. It runs no engine."""
+
+    passed: bool
+    engines_run: bool = False
+    reference: str
+    """The package that ran the source, and its version."""
+    prompts: Literal["text", "seeded ids"]
+    prompt_lengths: tuple[int, ...]
+    crossed: tuple[str, ...]
+    """The windows and RoPE thresholds that a prompt went past."""
+    not_crossed: tuple[str, ...]
+    """Those beyond the longest sequence that the engines take."""
+    kl_divergence: float
+    """Of the artifact's next-token distribution from the source's: the mean, in nats."""
+    top1_agreement: float
+    tolerances: Tolerances
+    pieces: tuple[PieceErrors, ...]
+    """In the order of the forward pass."""
