@@ -27,7 +27,7 @@ MAX_WORKERS = 4096
 MAX_CALIBRATION_TOKENS = 1 << 22
 Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
 HOW_TO_RUN = {
-    *("verify", "device", "workers", "address", "timeout"),
+    *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
     *("sse", "sse_kms_key_id"),
 }
@@ -43,6 +43,12 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     return value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it should not be empty; is a variable unset?")
+    return text
 
 
 def _release_text(text: str) -> str:
@@ -64,6 +70,10 @@ def _patterns(value: Any) -> Any:
     if not isinstance(items, list | tuple):
         return value
     return sorted(set(" ".join(map(str, items)).replace(",", " ").split()))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 LoraModule = Literal[
@@ -89,13 +99,14 @@ Numeral = BeforeValidator(lambda v: int(v) if isinstance(v, str) and v.isdecimal
 """For a choice among numbers, which a flag or a spec gives as text."""
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Ways = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_not_a_flag)]
-Url = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+Given = Annotated[str, AfterValidator(_not_blank)]
+Url = Annotated[Given, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    gpu: str | None = None
+    gpu: Given | None = None
     """The GPU that will serve: a name such as L40S, or sm89. By default the cluster's one type."""
     format: Literal["trtllm", "fastertransformer", "hf"] = "trtllm"
     """The checkpoint format. hf is a Hugging Face folder for vLLM or SGLang, with no engines."""
@@ -146,6 +157,8 @@ class Options(BaseModel):
     """A tokenizer folder or file, for sources that have none."""
     lora: Url | None = None
     """The folder of a PEFT LoRA adapter, to merge into the weights before they are quantised."""
+    ignore: Annotated[tuple[Given, ...], BeforeValidator(_listed)] = ()
+    """Patterns of the source's tensors or files to leave out on purpose, such as 'v_head.*'."""
 
     builder: Literal["auto", "rtx", "tensorrt", "trtllm", "none"] = "auto"
     """auto is rtx if that supports the GPU, else tensorrt. TensorRT-LLM loads only trtllm's."""
@@ -164,26 +177,30 @@ class Options(BaseModel):
 
     verify: bool = False
     """Publish only if the logits agree with the source's. Needs the torch extra; Grok-1, jax."""
+    max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)] = 0.5
+    """With --verify: the most KL divergence from the source that may be published, in nats."""
+    prompts: Url | None = None
+    """With --verify: a file like --calibration's, of the text that KL is measured on."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where weights are quantised and calibrated. cuda gives each of those actors a GPU."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), BeforeValidator(_not_a_flag)] | None = None
     """The most actors at once. By default one for each CPU, if there is that much work."""
-    address: str | None = None
+    address: Given | None = None
     """The Ray cluster to use. By default RAY_ADDRESS, or else a local one started for the job."""
     timeout: Annotated[float, Field(gt=0)] = 900
     """Seconds to wait for the cluster's resources."""
 
-    source_endpoint: str | None = None
+    source_endpoint: Given | None = None
     """The S3 endpoint of what the job reads. By default AWS_ENDPOINT_URL, or AWS."""
-    source_profile: str | None = None
+    source_profile: Given | None = None
     """The AWS profile for what the job reads. Every node must have it."""
-    dest_endpoint: str | None = None
+    dest_endpoint: Given | None = None
     """The S3 endpoint of DEST."""
-    dest_profile: str | None = None
+    dest_profile: Given | None = None
     """The AWS profile for DEST. Every node must have it."""
-    sse: str | None = None
+    sse: Given | None = None
     """Server-side encryption of what is written: AES256, aws:kms or aws:kms:dsse."""
-    sse_kms_key_id: str | None = None
+    sse_kms_key_id: Given | None = None
     """The KMS key for that encryption."""
 
     @field_validator("dtype", "builder", "format", "layout", "device", mode="before")

@@ -82,3 +82,9 @@ def test_the_schema_agrees_with_the_parser():
     for wrong in ("    qaunt: int4\n", "workers: 0\n"):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(yaml.safe_load(SPEC + wrong), spec_schema())
+
+
+@pytest.mark.parametrize("option", ["lora", "config", "tokenizer", "calibration", "gpu", "dest"])
+def test_an_unset_variable_is_not_taken_for_an_absent_option(option):
+    with pytest.raises(InputError, match=f"{option} is '', but it should not be empty"):
+        parse_spec(b"source: a\ndest: b\n", {option: ""})
