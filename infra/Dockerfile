@@ -26,6 +26,8 @@ RUN useradd --create-home --uid 1000 shardwright \
 USER 1000
 WORKDIR /home/shardwright
 ENV HOME=/home/shardwright \
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    ORT_DISABLE_TELEMETRY=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     PYTHONUNBUFFERED=1 \
     RAY_USAGE_STATS_ENABLED=0 \

@@ -73,9 +73,9 @@ def run(arguments: Sequence[str]) -> int:
     except JobError as error:
         log.error(str(error))
         return 1
+    except BrokenPipeError:
+        raise
     except Exception as error:
-        if not is_json:
-            raise
         log.exception(f"unexpected {type(error).__name__}")
         return 1
 

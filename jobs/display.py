@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shardwright.jobs.progress import log
 from shardwright.jobs.wording import printable
+from shardwright.redaction import redacted
 
 LogFormat = Literal["text", "json"]
 
@@ -17,10 +18,9 @@ def show_log(log_format: LogFormat = "text") -> None:
     handler = _Bars() if is_live else logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonLines() if log_format == "json" else _Lines())
     log.handlers, log.propagate = [handler], False
-    if log_format == "json":
-        # Libraries' warnings too, or they would break a collector that parses every line.
-        logging.captureWarnings(True)
-        logging.getLogger().handlers = [handler]
+    # Libraries' warnings too: they may quote a secret, or break a collector that parses each line.
+    logging.captureWarnings(True)
+    logging.getLogger().handlers = [handler]
     log.setLevel(logging.DEBUG if is_live else logging.INFO)
 
 
@@ -31,7 +31,7 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return printable(level + super().format(record))
+        return printable(level + redacted(super().format(record)))
 
 
 class _JsonLines(logging.Formatter):
@@ -40,7 +40,7 @@ class _JsonLines(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "event": "message",
-            "message": super().format(record),
+            "message": redacted(super().format(record)),
         }
         return json.dumps(line | _fields(record))
 

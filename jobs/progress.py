@@ -3,15 +3,28 @@
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shardwright.jobs import metrics
 from shardwright.jobs.wording import duration_text, size_text
+from shardwright.redaction import redacted
 
 LINE_EVERY_SECONDS = 10
 
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """On the logger, so that it also covers the handlers of a program that calls the API."""
+    record.msg, record.args = redacted(record.getMessage()), ()
+    if record.exc_info:
+        text = "".join(traceback.format_exception(record.exc_info[1]))
+        record.exc_info, record.exc_text = None, redacted(text).rstrip()
+    return True
+
+
 log = logging.getLogger("shardwright")
+log.addFilter(_hide_secrets)
 
 
 @contextmanager

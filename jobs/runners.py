@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from shardwright.actors.runner import Runner
 from shardwright.actors.worker import Briefing
 from shardwright.artifact import Artifact, EngineSpec, open_artifact
 from shardwright.engines.sizes import MAX_PICKS
-from shardwright.errors import InputError, JobError, ShardwrightError
+from shardwright.errors import InputError, JobError, ShardwrightError, secrets_hidden
 from shardwright.jobs import cluster
 from shardwright.jobs.demand import Demand
 from shardwright.runtime import LoadedModel
@@ -30,7 +30,14 @@ def load_engines(
     dest: str | os.PathLike[str], address: str | None = None, timeout: float = 900
 ) -> Iterator[LoadedModel]:
     """As `shardwright.load`, but running the published engines on a GPU for each rank."""
-    artifact = open_artifact(dest)
+    with ExitStack() as resources:
+        with secrets_hidden():
+            model = resources.enter_context(_running(open_artifact(dest), address, timeout))
+        yield model
+
+
+@contextmanager
+def _running(artifact: Artifact, address: str | None, timeout: float) -> Iterator[LoadedModel]:
     spec = _runnable_spec(artifact)
     ranks = artifact.manifest.checkpoint.recipe.split.ranks()
     demand = Demand("run an engine", cpus=0, gpus=1, gpu_type=spec.gpu)

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwright.errors import InputError, JobError
+from shardwright import telemetry
+from shardwright.errors import InputError, JobError, secrets_hidden
 from shardwright.version import __version__
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ __all__ = [
     "plan",
 ]
 
+# Drivers, actors and callers of the API all come through here before they load a dependency.
+telemetry.turn_off()
+
 # Imported on first use, so that the kernels need nothing but NumPy, and `plan` no Ray.
 _HOMES = {
     "build": "jobs.driver",
@@ -37,5 +41,8 @@ def __getattr__(name: str) -> Any:
     if name == "kernels":
         return import_module("shardwright.kernels")
     if name in _HOMES:
-        return getattr(import_module(f"shardwright.{_HOMES[name]}"), name)
+        function = secrets_hidden()(getattr(import_module(f"shardwright.{_HOMES[name]}"), name))
+        # Pickle finds a function by its module and name.
+        function.__module__ = __name__
+        return globals().setdefault(name, function)
     raise AttributeError(f"module 'shardwright' has no attribute {name!r}")

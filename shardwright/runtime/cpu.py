@@ -1,5 +1,6 @@
 """Runs the ranks' graphs with onnxruntime, in float32, on the published bytes."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,10 @@ from shardwright.runtime.backend import Backend, Tensors, through_stages
 from shardwright.tensors import DTYPES, Array
 
 ERRORS_ONLY = 3
+
+# The variable comes too late for a caller who imported onnxruntime before Shardwright.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    onnxruntime.disable_telemetry_events()
 
 
 class Stage:

@@ -1,3 +1,4 @@
+import logging
 from dataclasses import dataclass
 
 import pytest
@@ -19,6 +20,7 @@ def run(capsys, monkeypatch):
     """The command line in this process."""
     for setting in ("handlers", "propagate", "level"):
         monkeypatch.setattr(log, setting, getattr(log, setting))
+    monkeypatch.setattr(logging.getLogger(), "handlers", list(logging.getLogger().handlers))
 
     def run(*arguments, status=0):
         found = cli.run([str(argument) for argument in arguments])
