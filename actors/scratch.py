@@ -1,6 +1,5 @@
 """Folders for a build's temporary files, which a killed build cannot leave behind for long."""
 
-import errno
 import fcntl
 import os
 import shutil
@@ -11,10 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardwright.errors import JobError
-from shardwright.storage.local_files import opened
+from shardwright.storage.local_files import NO_ROOM, opened
 
 PREFIX = "shardwright-scratch-"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager

@@ -11,7 +11,10 @@ from shardwright.storage import Location, open_store
 from shardwright.version import __version__
 
 # Credentials are not among these: each node has its own, and none crosses the cluster.
-SHARED_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", "SHARDWRIGHT_")
+SHARED_VARIABLES = (
+    *("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    *("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "SHARDWRIGHT_"),
+)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from shardwright.artifact.records import find_record
 from shardwright.conversion import stored_checkpoint
 from shardwright.errors import JobError
 from shardwright.gpus import parse_gpu
-from shardwright.jobs import metrics
+from shardwright.jobs import metrics, overlap
 from shardwright.jobs.drafting import (
     STAND_IN_GPU,
     Draft,
@@ -22,10 +22,12 @@ from shardwright.jobs.drafting import (
     warn_of_idle_limits,
 )
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.spec import URL_OPTIONS
 from shardwright.options import Options, checked
 from shardwright.planning import Blueprint, Described, fingerprint
 from shardwright.planning.placement import place
-from shardwright.storage import open_destination, open_store, read_ranges
+from shardwright.sources.reading import in_parallel
+from shardwright.storage import open_destination, open_store
 from shardwright.verification.checksums import damaged_files
 
 PathOrUrl = str | os.PathLike[str]
@@ -53,6 +55,9 @@ class _Job:
     ) -> None:
         self._options, self._resources = options, resources
         self._source = options.locate_input(source)
+        # The manifest records the options, so even an unused one may hold no secret.
+        for url in filter(None, (getattr(options, name) for name in URL_OPTIONS)):
+            options.locate_input(url)
         self._store = open_destination(options.locate_dest(dest))
         self._publication = Publication(self._store)
 
@@ -90,6 +95,10 @@ class _Job:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
+        if isinstance(subject, Described):
+            overlap.check_apart(subject.source.location, options, self._store.location)
+        if self._publication.current is None:
+            overlap.check_holds_no_model(self._store)
         if options.verify:
             from shardwright.jobs.verifying import check_can_verify
 
@@ -188,10 +197,7 @@ class _Job:
         """Each read checks its own file, which cannot show that one read earlier has changed."""
         if isinstance(self._subject, Described):
             for source in filter(None, (self._subject.source, self._subject.adapter)):
-                first_bytes = [
-                    (file, 0, memoryview(bytearray(1))) for file in source.files if file.size
-                ]
-                read_ranges(open_store(source.location), first_bytes)
+                in_parallel(open_store(source.location).check_unchanged, source.files)
 
     def _published(self, manifest: Manifest) -> Manifest:
         if not self._is_whole(manifest):

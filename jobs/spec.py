@@ -1,5 +1,8 @@
 """Job specs: the options of `build` in a YAML or JSON file, for one job or several."""
 
+import json
+import re
+from collections.abc import ValuesView
 from typing import Any
 
 import yaml
@@ -10,12 +13,21 @@ from shardwright.options import Options, Url, checked
 from shardwright.sources.documents import read_document
 from shardwright.sources.folder import find_file
 from shardwright.storage import Location
+from shardwright.storage.locations import place_of
 
 MAX_BYTES = 1 << 20
 MAX_JOBS = 1000
 MAX_VALUES = 100_000
 """With aliases expanded."""
 MAX_DEPTH = 16
+URL_OPTIONS = tuple(name for name, f in Options.model_fields.items() if f.annotation == Url | None)
+_SLIPS = {
+    rb"(?m)^ *\t": "YAML is indented with spaces, not tabs",
+    rb":\xc2\xa0": "A colon is followed by a no-break space; type a plain one",
+    rb"(?m)^[ \t]*//": "Neither YAML nor JSON has // comments",
+    rb"(?m)^```": "Remove the lines of backticks",
+}
+"""What people do to a spec, where the parser's message does not name it."""
 
 
 class Job(Options):
@@ -55,12 +67,12 @@ def parse_spec(document: bytes, overrides: dict[str, Any]) -> list[Job]:
             dest = job.locate_dest(job.dest)
         except InputError as error:
             raise InputError(f"{subject}: {error}") from None
-        if (dest.url, dest.endpoint) in destinations:
+        if place_of(dest) in destinations:
             raise InputError(
                 f"{subject} would replace an earlier job's artifact at {dest.url}; "
                 "give each job its own dest"
             )
-        destinations.add((dest.url, dest.endpoint))
+        destinations.add(place_of(dest))
         jobs.append(job)
     return jobs
 
@@ -95,6 +107,46 @@ for _tag in ("float", "int", "timestamp"):
 
 
 def _load(document: bytes) -> Any:
+    """JSON is tried first, since YAML reads most of it but not all: tabs, for one."""
+    try:
+        parsed = json.loads(document, parse_float=str, parse_int=str, object_pairs_hook=_members)
+    except (ValueError, RecursionError) as error:
+        try:
+            return _load_yaml(document)
+        except _NotYamlError:
+            if isinstance(error, json.JSONDecodeError) and error.doc.lstrip().startswith("{"):
+                raise InputError(f"the spec is not valid JSON: {error}") from None
+            raise
+    _check_size(parsed)
+    return parsed
+
+
+def _check_size(parsed: Any) -> None:
+    level, count = [parsed], 0
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for item in members if isinstance(item, ValuesView | list) for child in item]
+        count += len(level)
+    if level:
+        raise InputError(f"the spec is nested deeper than the limit of {MAX_DEPTH}")
+    if count > MAX_VALUES:
+        raise InputError(f"the spec has more than the limit of {MAX_VALUES:,} values")
+
+
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise InputError(f"the spec gives {key!r:.80} again; keep one")
+        members[key] = value
+    return members
+
+
+class _NotYamlError(InputError):
+    """The spec's syntax is wrong, as opposed to what it says."""
+
+
+def _load_yaml(document: bytes) -> Any:
     try:
         loader = _Loader(document)
         if (root := loader.get_single_node()) is None:
@@ -106,7 +158,9 @@ def _load(document: bytes) -> Any:
     except yaml.MarkedYAMLError as error:
         # The parser's own text quotes the line, which may hold a secret.
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"the spec is not valid YAML{line}: {error.problem}") from None
+        slips = (f". {cure}" for slip, cure in _SLIPS.items() if re.search(slip, document))
+        cause = f"{error.problem}{''.join(slips)}"
+        raise _NotYamlError(f"the spec is not valid YAML{line}: {cause}") from None
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise InputError(f"the spec is not valid YAML: {error}") from None
 

@@ -18,9 +18,9 @@ from shardwright.jobs.commands import jobs_of
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.flags import Flags
 from shardwright.jobs.progress import log
-from shardwright.jobs.spec import Job
+from shardwright.jobs.spec import URL_OPTIONS, Job
 from shardwright.jobs.wording import printable
-from shardwright.options import Options, Url
+from shardwright.options import Options
 from shardwright.storage.locations import checked_endpoint, scheme_of
 
 Client = Any
@@ -30,14 +30,10 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 60
 SPEC_NAME = "job.yaml"
-FILE_SETTINGS = ("config", "calibration", "fp8_scales")
+FILE_SETTINGS = ("config", "calibration", "fp8_scales", "prompts")
 """These travel with the job if they name a file on this machine, of at most FILE_BYTES."""
 FILE_BYTES = 32 << 20
-URL_SETTINGS = (
-    "source",
-    "dest",
-    *(name for name, field in Options.model_fields.items() if field.annotation == Url | None),
-)
+URL_SETTINGS = ("source", "dest", *URL_OPTIONS)
 
 
 def submit(

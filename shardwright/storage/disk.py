@@ -27,6 +27,7 @@ from shardwright.storage.store import File, Location, Part, Store, Upload, flat_
 
 _UPLOAD = re.compile(r"\.(?P<name>.+)\.(?P<id>[0-9a-f]{16})\.upload")
 _IN_FLIGHT = re.compile(r"\..+\.(upload|download|replacing)")
+_FACT = re.compile(r"(?:^|-)(-?[0-9a-f]+)")
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -48,6 +49,10 @@ class DiskStore(Store):
             )
             return {file.name: file for file in found}
 
+    def walk(self) -> Iterator[str]:
+        with explained("list", self._root):
+            yield from (name for name, _ in self._walk("", recursive=True))
+
     def stat(self, name: str) -> File | None:
         path = self._path(name)
         with explained("read", path), suppress(*_ABSENT):
@@ -55,6 +60,15 @@ class DiskStore(Store):
             if S_ISREG(status.st_mode):
                 return self._file(name, status)
         return None
+
+    def is_same_file(self, version: str, other: str) -> bool:
+        """The change time is left out, since a new hard link or owner moves it too."""
+        return _FACT.findall(version)[:3] == _FACT.findall(other)[:3]
+
+    def check_unchanged(self, file: File) -> None:
+        current = self.stat(file.name)
+        if current is None or current.version != file.version:
+            raise self._changed(file)
 
     def read_into(self, file: File, offset: int, out: memoryview) -> None:
         out = self._bytes_to_fill(file, offset, out)
@@ -67,7 +81,7 @@ class DiskStore(Store):
                     found = self._file(file.name, os.fstat(descriptor))
             except _ABSENT:
                 raise self._changed(file) from None
-        if filled < len(out) or found.version != file.version:
+        if filled < len(out) or not self.is_same_file(found.version, file.version):
             raise self._changed(file)
 
     def write(self, name: str, data: bytes | memoryview) -> None:
@@ -79,8 +93,8 @@ class DiskStore(Store):
         lock = path.with_name(f".{path.name}.replacing")
         with self._staged(name, data) as upload, locked(lock):
             try:
-                current = self.stat(name)
-                if (current and current.version) != (previous and previous.version):
+                versions = (file.version if file else "" for file in (self.stat(name), previous))
+                if not self.is_same_file(*versions):
                     raise self._conflict(name)
                 self._publish(upload)
             finally:
@@ -143,7 +157,9 @@ class DiskStore(Store):
         return self._path(str(Path(upload.name).with_name(f".{path.name}.{upload.id}.upload")))
 
     def _file(self, name: str, status: os.stat_result) -> File:
-        version = f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ino:x}"
+        # `cp -p` and `tar` can keep the first three. Nothing can put the change time back.
+        facts = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+        version = "-".join(f"{fact:x}" for fact in facts)
         return File(name, status.st_size, version, status.st_mtime)
 
     def _walk(self, prefix: str, recursive: bool) -> Iterator[tuple[str, os.stat_result]]:

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from huggingface_hub import constants
-from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers, get_session, httpx  # type: ignore[attr-defined]
+from huggingface_hub import constants, get_token
+from huggingface_hub.utils import get_session, httpx  # type: ignore[attr-defined]
 
 from shardwright.errors import InputError, JobError
 from shardwright.storage.locations import checked_name, folder_prefix, hub_path
 from shardwright.storage.read_only import ReadOnlyStore
 from shardwright.storage.retries import CONNECT_SECONDS, PassingFault, Retrier
 from shardwright.storage.store import File, Location
+from shardwright.version import __version__
 
 # A listing that has been idle for this long is not part of the job that asks next.
 _SNAPSHOT_IDLE_SECONDS = 60
@@ -158,8 +158,12 @@ class HubStore(ReadOnlyStore):
         headers: dict[str, str] | None = None,
         follow_redirects: bool = True,
     ) -> Iterator[Any]:
+        # The client's own headers describe the machine, if it was imported before Shardwright.
+        identity = {"User-Agent": f"shardwright/{__version__}"}
         # The token is for the hub alone, not for the hosts that it links to.
-        identity = build_hf_headers() if httpx.URL(url).netloc == self._hub.netloc else {}
+        is_hub = httpx.URL(url).netloc == self._hub.netloc
+        if is_hub and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := get_token()):
+            identity["Authorization"] = f"Bearer {token}"
         try:
             with get_session().stream(
                 method,
@@ -171,10 +175,6 @@ class HubStore(ReadOnlyStore):
                 if response.is_server_error or response.status_code in (408, 429):
                     raise PassingFault(f"the hub answered {response.status_code}")
                 yield response
-        except OfflineModeIsEnabled:
-            raise InputError(
-                f"cannot read {self.location.url}: HF_HUB_OFFLINE is set; unset it or use a folder"
-            ) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             cause = (
                 f"{self._hub.host} is unreachable ({type(error).__name__}); "

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwright.errors import JobError
+from shardwright.storage.store import StoreFullError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ADVICE = {
     errno.ENOSPC: "the disk is full; free some space and run the command again",
     errno.EDQUOT: "the disk quota is used up; free some space and run the command again",
@@ -24,7 +26,8 @@ def explained(action: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = _ADVICE.get(error.errno or 0, error.strerror)
-        raise JobError(f"cannot {action} {path}: {cause}") from error
+        kind = StoreFullError if error.errno in NO_ROOM else JobError
+        raise kind(f"cannot {action} {path}: {cause}") from error
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -12,7 +13,7 @@ MAX_NAME_BYTES = 1024
 SSE_MODES = ("AES256", "aws:kms", "aws:kms:dsse")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)")
-_MISTYPED_URL = re.compile(r"(s3a?|hf|https?|gs|file)(:|//)|.*://", re.IGNORECASE)
+_MISTYPED_URL = re.compile(r"(s3a?|hf|https?|gs|file)(:|//)|.*://|[^/:]+:.*@", re.IGNORECASE)
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HOST = re.compile(r"([\w.-]*|\[[0-9a-fA-F:]+\])(:\d{1,5})?")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]")
@@ -57,6 +58,14 @@ def locate(
 def scheme_of(url: str) -> str:
     match = _URL.fullmatch(url)
     return match[1] if match else "file"
+
+
+def place_of(location: Location) -> str:
+    """Equal for two spellings of a folder, and a prefix of the places inside it."""
+    if scheme_of(location.url) == "file":
+        return os.path.join(os.path.realpath(location.url), "")
+    endpoints = location.endpoint, *map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"))
+    return f"{next(filter(None, endpoints), '').rstrip('/').lower()} {location.url}/"
 
 
 def checked_name(name: str) -> str:
@@ -104,11 +113,11 @@ def _normal_url(url: str) -> str:
     if not match:
         if _MISTYPED_URL.match(url):
             raise InputError("a URL must start with one scheme and '://', as in s3://bucket/folder")
-        return os.path.abspath(os.path.expanduser(url))
+        return _absolute(url)
     scheme, rest = match[1].lower(), match[2]
     if scheme in ("file", "local"):
-        _refuse_secrets(rest if "@" in rest.partition("/")[0] else "")
-        return os.path.abspath(os.path.expanduser(unquote(re.sub("^localhost/", "/", rest))))
+        _refuse_secrets(rest if re.match("[^/]*(@|:.*@)", rest) else "")
+        return _absolute(unquote(re.sub("^localhost/", "/", rest)))
     _refuse_secrets(rest)
     host, _, path = rest.rstrip("/").partition("/")
     path = "/".join(component for component in path.split("/") if component not in ("", "."))
@@ -131,8 +140,18 @@ def _normal_url(url: str) -> str:
     return url
 
 
+def _absolute(path: str) -> str:
+    """As the system reads it: ".." leaves the folder that a link leads to. Later links stay."""
+    parts = Path(os.path.expanduser(path)).parts
+    climbed = max((n for n, part in enumerate(parts, start=1) if part == ".."), default=0)
+    start = os.path.realpath(Path(*parts[:climbed])) if climbed else ""
+    return os.path.abspath(Path(start, *parts[climbed:]))
+
+
 def _refuse_secrets(after_scheme: str) -> None:
-    if "?" in after_scheme or not _HOST.fullmatch(after_scheme.partition("/")[0]):
+    host, _, path = after_scheme.partition("/")
+    # A password such as 12/ab looks like a port and a path.
+    if "?" in after_scheme or not _HOST.fullmatch(host) or (":" in host and "@" in path):
         raise InputError(
             "a URL has credentials, a query or a malformed host (it is not shown, since it may "
             "hold a secret); pass credentials in the environment, such as AWS_ACCESS_KEY_ID and "

@@ -41,9 +41,12 @@ def _open(location: Location, pid: int, settings: frozenset[tuple[str, str]]) ->
 
             return S3Store(location)
         case "hf":
-            from shardwright.storage.hub import HubStore
+            from huggingface_hub import is_offline_mode
 
-            return HubStore(location)
+            from shardwright.storage.hub import HubStore
+            from shardwright.storage.hub_cache import HubCacheStore
+
+            return HubCacheStore(location) if is_offline_mode() else HubStore(location)
         case _:
             from shardwright.storage.fsspec_store import FsspecStore
 

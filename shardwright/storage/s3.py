@@ -58,6 +58,11 @@ class S3Store(Store):
         )
         return {file.name: file for file in files}
 
+    def walk(self) -> Iterator[str]:
+        query = {"Prefix": self._prefix}
+        for page in self._pages("", "list_objects_v2", query, ["ContinuationToken"]):
+            yield from (item["Key"].removeprefix(self._prefix) for item in page.get("Contents", []))
+
     def stat(self, name: str) -> File | None:
         head = self._client.run(f"read {self.url_of(name)}", lambda s3: self._head(s3, name))
         return _file(name, head["ContentLength"], head) if head else None

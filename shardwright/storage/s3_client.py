@@ -15,7 +15,7 @@ from botocore.config import Config
 from shardwright.errors import InputError, JobError
 from shardwright.storage.locations import checked_endpoint
 from shardwright.storage.retries import CONNECT_SECONDS, PassingFault, Result, Retrier
-from shardwright.storage.store import Location
+from shardwright.storage.store import Location, StoreFullError
 
 _CREDENTIALS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _ENDPOINT = "check the endpoint (AWS_ENDPOINT_URL) and the network"
@@ -33,6 +33,7 @@ _PASSING = {
     "ThrottlingException",
     "XAmzContentChecksumMismatch",
 }
+_FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 _ADVICE = {
     "NoSuchBucket": "the bucket does not exist; create it, or check its name and AWS_ENDPOINT_URL",
     "InvalidAccessKeyId": "the access key is unknown; check AWS_ACCESS_KEY_ID or AWS_PROFILE",
@@ -48,7 +49,9 @@ _ADVICE = {
     "KMS.DisabledException": "the KMS key is disabled; enable it",
     "NotImplemented": "the server lacks a feature; check the server-side encryption settings, "
     "and that it supports conditional writes and CRC-32 checksums",
-    "XMinioStorageFull": "the server's disk is full; free some space and run the command again",
+    **dict.fromkeys(
+        _FULL, "the server's disk is full, or its quota used up; free some space and try again"
+    ),
 }
 
 
@@ -81,6 +84,8 @@ class S3Client:
                 raise PassingFault(f"the server answered {status} {code}") from None
             advice = _ADVICE.get(code, f"the server answered {status}; {_ENDPOINT}")
             cause = f"{advice} ({error.operation_name}: {code})"
+            if code in _FULL:
+                raise StoreFullError(f"cannot {what}: {cause}") from None
         except (
             exceptions.EndpointConnectionError,
             exceptions.ConnectTimeoutError,

@@ -1,7 +1,7 @@
 """The contract that every kind of storage meets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -62,6 +62,10 @@ class UploadGoneError(JobError):
     """The upload was finished, aborted or expired."""
 
 
+class StoreFullError(JobError):
+    """There is no room to write."""
+
+
 class Store(ABC):
     """A folder on a disk, on S3 or at another fsspec URL. Safe to share between threads.
 
@@ -84,8 +88,20 @@ class Store(ABC):
     def list_files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
         """The files under `folder`, by their names in the store; empty if there is none."""
 
+    def walk(self) -> Iterator[str]:
+        """The names of all files, for a caller that may stop early."""
+        return iter(self.list_files())
+
     @abstractmethod
     def stat(self, name: str) -> File | None: ...
+
+    def is_same_file(self, version: str, other: str) -> bool:
+        """Whether a read of one version would accept the other."""
+        return version == other
+
+    def check_unchanged(self, file: File) -> None:
+        """Raise FileChangedError if anything suggests that the file is no longer that version."""
+        self.read(file, size=1)
 
     @abstractmethod
     def read_into(self, file: File, offset: int, out: memoryview) -> None:

@@ -105,13 +105,15 @@ def _fetch_chunks(
 
 
 def _is_copy(path: Path, size: int, crc32: int) -> bool:
-    if not path.is_file() or path.stat().st_size != size:
-        return False
+    return path.is_file() and path.stat().st_size == size and crc32_of(path) == crc32
+
+
+def crc32_of(path: Path) -> int:
     found = 0
     with path.open("rb") as existing:
         while chunk := existing.read(1 << 20):
             found = checksums.crc32(chunk, found)
-    return found == crc32
+    return found
 
 
 def _run(tasks: Sequence[Callable[[], Result]], threads: int) -> list[Result]:

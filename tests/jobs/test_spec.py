@@ -1,3 +1,5 @@
+import json
+
 import jsonschema
 import pytest
 import yaml
@@ -18,6 +20,7 @@ jobs:
     gpu: H100
     tp: 2
 """
+TABBED = json.dumps(yaml.safe_load(SPEC), indent="\t")
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
 
 
@@ -32,6 +35,8 @@ def test_jobs_share_the_settings_beside_them_and_flags_override():
     [
         SPEC.replace("\n", "\r\n").encode("utf-8-sig"),
         SPEC.encode("utf-16"),
+        TABBED.encode(),
+        TABBED.replace('"0.20"', "0.20").replace("/", r"\/").encode("utf-16"),
         SPEC.replace('trtllm_version: "0.20"', "trtllm-version: 0.20").encode(),
         SPEC.replace("quant: int8", "Quant: INT8  # smaller").encode(),
     ],
@@ -55,6 +60,13 @@ def test_as_users_save_it(saved):
         ("source: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("tp: " + "[" * 5000, "nested deeper"),
         (BOMB, "limit"),
+        (SPEC.replace("    tp", "\ttp"), "line 9.*spaces, not tabs"),
+        (SPEC.replace("source: ", "source:\xa0"), "no-break space"),
+        ("// nightly\n" + TABBED, "// comments"),
+        (TABBED.replace('"tp": 2', '"tp": 2, "tp": 4'), "'tp' again"),
+        (TABBED.replace('"tp": 2', '"tp": 2,'), "not valid JSON.*line 14"),
+        ('{"tp": ' + "[" * 30 + "]" * 30 + "}", "nested deeper"),
+        ('{"tp": ' + "[" * 5000, "nested deeper"),
     ],
     ids=lambda value: value[-20:],
 )

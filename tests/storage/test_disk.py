@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from shardwright.errors import JobError
-from shardwright.storage import FileChangedError, locate, open_store
+from shardwright.storage import FileChangedError, StoreFullError, locate, open_store
 
 
 @pytest.fixture
@@ -79,8 +79,9 @@ def test_a_failed_write_is_explained_and_loses_nothing(store, tmp_path, monkeypa
 
     store.write("f", b"old")
     monkeypatch.setattr(os, "pwrite", fail)
-    with pytest.raises(JobError, match=message):
+    with pytest.raises(JobError, match=message) as raised:
         store.write("f", b"new")
+    assert isinstance(raised.value, StoreFullError) == (code == errno.ENOSPC)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"f": b"old"}
     with pytest.raises(JobError, match=message):
         store.write_part(store.begin_upload("g"), 1, 0, memoryview(b"new"))

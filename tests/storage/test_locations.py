@@ -60,6 +60,9 @@ def test_spellings_become_one(typed, url):
         ("s3://key:hush@models/a", "credentials"),
         ("s3://key:hush/hush@models/a", "credentials"),
         ("https://example.invalid/a?X-Amz-Signature=hush", "query"),
+        ("https://key:12/hush@example.invalid/a", "credentials"),
+        ("file://key:hush/hush@host/a", "credentials"),
+        ("key:hush@models/a", "'://'"),
         ("hf://gpt2", "hf://org/name"),
         ("https://huggingface.co/org/name/tree/main", "write hf://org/name$"),
     ],
@@ -125,3 +128,12 @@ def test_a_folder_loads_no_network_library():
         "print(*{'botocore', 'fsspec', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b""
+
+
+def test_two_dots_leave_the_folder_that_a_link_leads_to(tmp_path, monkeypatch):
+    (tmp_path / "runs" / "7").mkdir(parents=True)
+    (tmp_path / "latest").symlink_to("runs/7")
+    monkeypatch.chdir(tmp_path)
+    for typed in ("latest/../model", f"file://{tmp_path}/latest/../7/../model/"):
+        assert locate(typed).url == f"{tmp_path}/runs/model"
+    assert locate("runs/../latest/model").url == f"{tmp_path}/latest/model"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -186,3 +187,46 @@ def test_http_ranges_are_asked_for_uncompressed(tmp_path):
         store = open_store(locate(server.url))
         assert store.read(store.stat("f"), 1) == b"bc"
     assert encodings == {"identity"}
+
+
+def test_the_hub_is_told_nothing_of_this_machine(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", False)
+    store = new_hub_store()
+    store.read(store.stat("a"))
+    assert hub.cdn.log[0]["User-Agent"].startswith("shardwright/")
+    assert all("org/name" in path for path in hub.log)
+
+
+def test_offline_the_hubs_cache_is_read(hub, tmp_path, monkeypatch):
+    online = new_hub_store().list_files()
+    repo, commit = tmp_path / "models--org--name", "a1" * 20
+    for folder in ("refs", "blobs"):
+        (repo / folder).mkdir(parents=True)
+    (repo / "refs" / "main").write_text(commit)
+    for name, data in hub.commits[0].items():
+        link, blob = repo / "snapshots" / commit / name, repo / "blobs" / digest(data)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        blob.write_bytes(data)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("SHARDWRIGHT_STALL_SECONDS", "29")  # for a store of its own
+    hub.log.clear()
+
+    store = open_store(locate("hf://org/name/sub"))
+    assert {n: f.version for n, f in store.list_files().items()} == {
+        name: file.version for name, file in online.items()
+    }
+    assert store.read(online["a"], 1) == b"eights"
+    assert open_store(locate(f"hf://org/name@{commit}")).stat("README.md").size == 5
+    for missing in ("hf://org/other", "hf://org/name@v2"):
+        with pytest.raises(InputError, match=r"HF_HUB_OFFLINE.*hf download"):
+            open_store(locate(missing)).list_files()
+    assert not hub.log
+
+    link = repo / "snapshots" / commit / "sub" / "a"
+    while link.stat().st_ctime_ns <= link.lstat().st_ctime_ns:
+        link.write_bytes(b"WEIGHTS")
+    assert store.stat("a").version != online["a"].version
+    with pytest.raises(FileChangedError):
+        store.read(online["a"])
