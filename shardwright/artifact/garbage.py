@@ -8,14 +8,31 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from pydantic import BaseModel, ValidationError
 
 from shardwright.artifact.artifact import HISTORY, MANIFEST, find_manifest
-from shardwright.artifact.leases import LEASE_NAME, Lease, is_live, lease_files, leased, read_terms
+from shardwright.artifact.leases import (
+    LEASE_NAME,
+    LEASES,
+    Lease,
+    is_live,
+    lease_files,
+    leased,
+    read_terms,
+)
 from shardwright.artifact.manifest import FileEntry, Manifest
-from shardwright.errors import InputError
-from shardwright.storage import File, FileChangedError, Store, Upload
+from shardwright.errors import InputError, JobError
+from shardwright.storage import File, FileChangedError, Store, StoreFullError, Upload
+
+OWN_FOLDERS = (
+    *("checkpoints", "engines", "calibration", "records", "work"),
+    *(HISTORY, LEASES, "timing-caches"),
+)
+"""With `manifest.json`, all that a job writes under DEST."""
+MOST_NAMES_SEARCHED = 20_000
+MOST_ARTIFACTS_NAMED = 10
 
 _ID = "[0-9a-f]{16}"
 _FOLDER = rf"((?:checkpoints|engines)/{_ID})"
@@ -53,20 +70,74 @@ class _Record(BaseModel):
 
 def collect(store: Store, keep: int, grace_seconds: float, dry_run: bool) -> Garbage:
     """`keep` counts artifacts, the current one included."""
+    _check_is_destination(store)
     garbage = _find(store, keep, grace_seconds)
     if dry_run:
         return garbage
     with Lease(store, "remove") as lease:
+        first = Garbage([], [])
         if wanted := _folders_of(garbage):
-            lease.hold(*wanted)
+            first = _make_room_for(lease, store, garbage, grace_seconds)
             # A job may have taken one of them up since the first look.
             garbage = _find(store, keep, grace_seconds, only=wanted)
         for upload in garbage.uploads:
             store.abort_upload(upload)
-        # No manifest outlives its files, and the records do, so that another gc can finish.
-        for kinds in ((_OF_NO_FOLDER,), (_PAYLOAD,), (_RECORD, _WORK, _CALIBRATION)):
-            store.delete(f.name for f in garbage.files if any(k.fullmatch(f.name) for k in kinds))
-    return garbage
+        for files in _in_order_of_removal(garbage.files):
+            store.delete(file.name for file in files)
+    return Garbage(first.files + garbage.files, first.uploads + garbage.uploads)
+
+
+def _in_order_of_removal(files: list[File]) -> list[list[File]]:
+    """No manifest outlives its files, and the records do, so that another gc can finish."""
+    return [
+        [file for file in files if any(kind.fullmatch(file.name) for kind in kinds)]
+        for kinds in ((_OF_NO_FOLDER,), (_PAYLOAD,), (_RECORD, _WORK, _CALIBRATION))
+    ]
+
+
+def _make_room_for(lease: Lease, store: Store, garbage: Garbage, grace_seconds: float) -> Garbage:
+    """Takes the lease, and returns what had to go before it could be written.
+
+    While there is no room for this lease there is none for a new job's. So each removal need only
+    follow a failed write and a look at the leases.
+    """
+    removed, wanted = Garbage([], []), _folders_of(garbage)
+    files = [file for files in _in_order_of_removal(garbage.files) for file in files]
+    items: list[Upload | File] = [*garbage.uploads, *files]
+    for item in items:
+        with suppress(StoreFullError):
+            lease.hold(*wanted)
+            break
+        if wanted & leased(store, "use", grace_seconds):
+            raise JobError(f"a job has just started at {store.location.url}; run gc again")
+        if isinstance(item, Upload):
+            store.abort_upload(item)
+            removed.uploads.append(item)
+        else:
+            store.delete([item.name])
+            removed.files.append(item)
+    return removed
+
+
+def _check_is_destination(store: Store) -> None:
+    """A job that never published still leaves a lease, a record or an upload."""
+    kinds = _OF_NO_FOLDER, _RANK, _RECORD, _WORK, _CALIBRATION
+    names = (
+        name
+        for folder in OWN_FOLDERS
+        for name in (*store.list_files(folder), *(up.name for up in store.list_uploads(folder)))
+    )
+    if store.stat(MANIFEST) or any(kind.fullmatch(name) for name in names for kind in kinds):
+        return
+    below: dict[str, None] = {}
+    with suppress(JobError):  # A folder that cannot be listed ends the search.
+        for name in islice(store.walk(), MOST_NAMES_SEARCHED):
+            if match := re.fullmatch(rf"(.+)/{_KEPT_MANIFEST.pattern}", name):
+                below[store.url_of(match[1])] = None
+    named = ", ".join(islice(below, MOST_ARTIFACTS_NAMED))
+    more = ", and more" if len(below) > MOST_ARTIFACTS_NAMED else ""
+    advice = f"Run gc on each artifact below it: {named}{more}" if below else "Check the path"
+    raise InputError(f"there is no artifact at {store.location.url}, nor a job's remains. {advice}")
 
 
 def _find(store: Store, keep: int, grace_seconds: float, only: set[str] | None = None) -> Garbage:

@@ -52,7 +52,8 @@ def _checked(origin: Origin, at: Whereabouts, what: str, option: str) -> Locatio
                 f"the {what} at {url} lacks {recorded.name!r}, which the artifact was built from. "
                 f"If the {what} has moved, give its folder with {option} URL"
             )
-        if file.size != recorded.size or not (at.is_copy or file.version == recorded.version):
+        is_same = at.is_copy or store.is_same_file(file.version, recorded.version)
+        if file.size != recorded.size or not is_same:
             raise InputError(
                 f"the {what} at {url} has changed since the build: {recorded.name!r} is another "
                 f"version. Build again, or give a copy of the original with {option} URL"

@@ -1,5 +1,6 @@
 """What gc removes, and what it must leave."""
 
+import itertools
 import json
 import time
 
@@ -10,7 +11,7 @@ from shardwright.conversion import Conversion, Converter
 from shardwright.errors import InputError, JobError
 from shardwright.jobs.gc import gc
 from shardwright.planning import schedule
-from shardwright.storage import locate, open_destination
+from shardwright.storage import StoreFullError, locate, open_destination
 from tests.faults.destinations import Folder, Prefix, leftovers, manifest_of, published
 from tests.faults.rig import CHECKPOINT, ENGINES
 from tests.support.local import blueprint_of, convert_locally
@@ -110,6 +111,7 @@ def test_a_neighbour_with_a_longer_name_is_left_alone(small, bucket, s3):
     neighbour = Prefix(bucket, "dest-2")
     abandon_a_conversion(small, neighbour.url)
     before = neighbour.names(), neighbour.uploads()
+    abandon_a_conversion(small, s3.url)
     gc(s3.url, grace=0)
     assert (neighbour.names(), neighbour.uploads()) == before
 
@@ -125,7 +127,8 @@ def test_an_unreadable_manifest_stops_it(small, disk):
 
 
 def test_a_mistyped_destination_is_not_created(tmp_path):
-    gc(Folder(tmp_path / "typo").url)
+    with pytest.raises(InputError, match="no artifact"):
+        gc(Folder(tmp_path / "typo").url)
     assert not list(tmp_path.iterdir())
 
 
@@ -206,3 +209,46 @@ def test_a_job_waits_for_gc_to_remove_an_old_checkpoint(rig, small, s3, proxy, u
     gc(s3.url, keep=1)
     assert jobs[0].finish().steps() == ["convert"]
     assert published(s3) == undisturbed(small)
+
+
+def test_a_mistyped_path_or_a_parent_is_refused(small, dest):
+    for name in ("team/a", "b"):
+        convert_locally(small, f"{dest.url}/{name}")
+    before = dest.names()
+    with pytest.raises(InputError, match=f"below it: {dest.url}/b, {dest.url}/team/a$"):
+        gc(dest.url)
+    for wrong in ("team/c", "b/checkpoints"):
+        with pytest.raises(InputError, match="Check the path"):
+            gc(f"{dest.url}/{wrong}", dry_run=True)
+    assert dest.names() == before
+
+
+def test_a_first_job_that_stopped_is_collected(small, dest):
+    abandon_a_conversion(small, dest.url)
+    gc(dest.url)
+    assert not dest.names()
+    assert not dest.uploads()
+
+
+@pytest.mark.parametrize("refusals", [1, 4, 1000])
+def test_a_store_with_no_room_for_the_lease(small, dest, monkeypatch, capsys, refusals):
+    convert_locally(small, dest.url, tp=4)
+    current = convert_locally(small, dest.url, tp=2).manifest.checkpoint.folder
+    abandon_a_conversion(small, dest.url, pp=2)
+    gc(dest.url, keep=1, dry_run=True)
+    foretold = capsys.readouterr().out.replace("would remove", "removed")
+    kind, tries = type(open_destination(locate(dest.url))), itertools.count()
+    write = kind.write
+
+    def write_if_there_is_room(*arguments):
+        if next(tries) < refusals:
+            raise StoreFullError("the disk is full")
+        write(*arguments)
+
+    monkeypatch.setattr(kind, "write", write_if_there_is_room)
+    gc(dest.url, keep=1)
+    told = capsys.readouterr().out.replace("aborted", "would abort")
+    assert sorted(told.splitlines()) == sorted(foretold.splitlines())
+    assert checkpoints_in(dest) == {current}
+    assert published(dest)
+    assert not leftovers(dest)
