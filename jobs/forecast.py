@@ -17,6 +17,7 @@ from shardwright.jobs.drafting import (
 )
 from shardwright.options import Options, checked
 from shardwright.planning import Blueprint, Described, Schedule, needs_gpu_for_layout, schedule
+from shardwright.sources.side_files import left_out
 from shardwright.storage.store import S3_MIN_PART_BYTES
 
 
@@ -56,6 +57,13 @@ class Plan(Record):
     engines: EnginePlan | None
     ignored: dict[str, str]
     """The source tensors that are left out, with the reasons."""
+    carried: tuple[str, ...]
+    """The files that are copied into the checkpoint, by their names there."""
+    left_out: dict[str, str]
+    """The source's files that are neither read nor carried, with the reasons.
+
+    A name that ends in a slash is a subfolder. An adapter's files have `--lora: ` before them.
+    """
     caveats: tuple[str, ...]
 
 
@@ -78,6 +86,8 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
         not isinstance(subject, Described) or needs_gpu_for_layout(subject.model, options)
     )
     ignored = subject.ignored if isinstance(subject, Described) else {}
+    origins = filter(None, (blueprint.origin, blueprint.adapter))
+    on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
     written = {name for file in work.files for name in file.offsets}
     calibration = blueprint.calibration
     return Plan(
@@ -94,9 +104,23 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
         convert_memory_bytes=work.memory_bytes_on(options.device),
         calibrate_memory_bytes=calibration.measuring_bytes if calibration else None,
         engines=_engine_plan(spec, max(sizes.values())) if spec else None,
-        ignored={name: reason for name, reason in ignored.items() if name not in written},
+        ignored={name: reason for name, reason in ignored.items() if name not in written}
+        | on_purpose,
+        carried=tuple(copy.name for copy in blueprint.copies),
+        left_out=_left_out(subject, blueprint) if isinstance(subject, Described) else {},
         caveats=blueprint.output.caveats,
     )
+
+
+def _left_out(described: Described, blueprint: Blueprint) -> dict[str, str]:
+    source, adapter = described.source, described.adapter
+    reasons = left_out(source, blueprint.copies)
+    if adapter is None:
+        return reasons
+    if adapter.location == source.location:
+        read = {file.name for file in adapter.files}
+        return {name: reason for name, reason in reasons.items() if name not in read}
+    return reasons | {f"--lora: {n}": why for n, why in left_out(adapter, blueprint.copies).items()}
 
 
 def _engine_plan(spec: EngineSpec, largest_rank_bytes: int) -> EnginePlan:

@@ -9,6 +9,7 @@ from shardwright.jobs.forecast import Plan
 from shardwright.jobs.wording import printable, size_text
 
 Row = tuple[str, str]
+NAMES_SHOWN = 20
 
 
 def plan_text(plan: Plan) -> str:
@@ -30,6 +31,11 @@ def plan_text(plan: Plan) -> str:
         rows.append(("note", "shown for an L40S; build takes --gpu, or else the cluster's GPU"))
     reasons = Counter(plan.ignored.values())
     rows += [("ignored", f"{count} tensor(s): {reason}") for reason, count in reasons.items()]
+    rows += [("carried", ", ".join(plan.carried))] if plan.carried else []
+    for reason in dict.fromkeys(plan.left_out.values()):
+        names = [name for name, why in plan.left_out.items() if why == reason]
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        rows.append(("left out", f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}"))
     rows += [("caveat", caveat) for caveat in plan.caveats]
     ranks = [
         (str(r.rank), str(r.tp_rank), str(r.pp_rank), _spans(r.layers), size_text(r.write_bytes))

@@ -1,6 +1,5 @@
 """`manifest.json`. Fields may be added with defaults; any other change raises `format_version`."""
 
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -11,7 +10,7 @@ from shardwright.artifact.verification import Verification
 from shardwright.blocks import Model
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu
-from shardwright.storage import File, Location, checked_name
+from shardwright.storage import checked_name
 
 FORMAT_VERSION: Literal[1] = 1
 Name = Annotated[str, AfterValidator(checked_name)]
@@ -31,6 +30,8 @@ class SourceFile(Record):
     name: str
     size: int
     version: str
+    side_file: bool = False
+    """Whether it was only carried into the checkpoint, so that verification does not need it."""
 
 
 class Origin(Record):
@@ -38,11 +39,9 @@ class Origin(Record):
 
     url: str
     files: tuple[SourceFile, ...]
-
-    @classmethod
-    def of(cls, location: Location, files: Iterable[File]) -> "Origin":
-        versions = (SourceFile(name=f.name, size=f.size, version=f.version) for f in files)
-        return cls(url=location.url, files=tuple(versions))
+    ignored_files: tuple[str, ...] = ()
+    ignored_tensors: tuple[str, ...] = ()
+    """What `--ignore` left out."""
 
 
 class QuantizationError(Record):

@@ -9,7 +9,8 @@ import numpy as np
 from shardwright import kernels
 from shardwright.planning.pieces import Span
 from shardwright.planning.schedule import Unit
-from shardwright.storage import File, Location, open_store, read_ranges
+from shardwright.sources.reading import read_tensor_ranges
+from shardwright.storage import File, Location, open_store
 from shardwright.tensors import Array, View
 
 CACHE_LINE = 64
@@ -52,7 +53,7 @@ class UnitBuffers:
     def fetch_sources(self) -> None:
         for location, files in self._sources.items():
             ranges = [(file, at, buffer.data) for file in files for at, buffer in files[file]]
-            read_ranges(open_store(location), ranges)
+            read_tensor_ranges(open_store(location), ranges)
 
     def source(self, view: View) -> Array:
         start, stop = view.extent

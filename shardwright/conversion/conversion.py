@@ -11,7 +11,8 @@ from shardwright.conversion.workspace import REQUESTS_IN_FLIGHT, Receipt, Worksp
 from shardwright.errors import JobError
 from shardwright.planning import Blueprint, Schedule, fingerprint
 from shardwright.planning.schedule import JoinedPart, Unit
-from shardwright.storage import File, Part, Store, UploadGoneError, combine_crc32, crc32, open_store
+from shardwright.sources.side_files import Copy
+from shardwright.storage import Part, Store, UploadGoneError, combine_crc32, crc32, open_store
 
 WORST_TENSORS_NAMED = 5
 
@@ -27,7 +28,7 @@ class Conversion:
     def __init__(self, store: Store, blueprint: Blueprint, schedule: Schedule) -> None:
         self._store, self._blueprint, self._schedule = store, blueprint, schedule
         sizes = {f"{blueprint.folder}/{file.name}": file.size for file in schedule.files}
-        small = [*(file.name for file in blueprint.copies.files), *blueprint.output.documents]
+        small = [*(copy.name for copy in blueprint.copies), *blueprint.output.documents]
         division = fingerprint([(unit.parts, unit.staged) for unit in schedule.units])
         self.workspace = Workspace.open(
             store,
@@ -66,7 +67,7 @@ class Conversion:
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             entries = [
                 *pool.map(self._finish_file, parts, parts.values()),
-                *pool.map(self._copy, blueprint.copies.files),
+                *pool.map(self._copy, blueprint.copies),
             ]
         documents = blueprint.output.documents
         entries += [self._write(name, text.encode()) for name, text in documents.items()]
@@ -122,8 +123,8 @@ class Conversion:
         checksum = combine_crc32((part.crc32, part.size) for part in parts)
         return FileEntry(name=file.name, size=file.size, crc32=checksum, rank=file.rank)
 
-    def _copy(self, file: File) -> FileEntry:
-        return self._write(file.name, open_store(self._blueprint.copies.location).read(file))
+    def _copy(self, copy: Copy) -> FileEntry:
+        return self._write(copy.name, open_store(copy.location).read(copy.file))
 
     def _write(self, name: str, data: bytes) -> FileEntry:
         self._store.write(f"{self._blueprint.folder}/{name}", data)

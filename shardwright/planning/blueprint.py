@@ -18,12 +18,13 @@ from shardwright.options import HOW_TO_RUN, Options
 from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
 from shardwright.planning.calibration import Calibration, needs_calibration
 from shardwright.planning.collector import collector_paused
-from shardwright.planning.described import Copies, Described
+from shardwright.planning.described import Described, origin_of
 from shardwright.planning.given_scales import with_given_scales
 from shardwright.planning.recipe import settle
 from shardwright.sources import Source, read_settings
 from shardwright.sources.samples import read_samples
-from shardwright.sources.tokenizer import VOCABULARIES
+from shardwright.sources.side_files import Copies
+from shardwright.sources.tokenizer import is_vocabulary
 from shardwright.tensors import StoredTensor
 from shardwright.version import __version__
 
@@ -81,17 +82,19 @@ class Blueprint:
 def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
     """`gpu` may be None unless `needs_gpu_for_layout`."""
     source, tokenizer, adapter = described.source, described.tokenizer, described.adapter
-    files = (*source.files, *tokenizer.files, *(adapter.files if adapter else ()))
+    files = (*source.files, *(c.file for c in tokenizer), *(adapter.files if adapter else ()))
     recipe = settle(described.model, options, gpu)
     supplied = None
     if options.fp8_scales:
         supplied = read_settings(options.locate_input(options.fp8_scales), "--fp8-scales")
     whole = with_given_scales(described.model, recipe, source, supplied, bool(options.calibration))
-    inputs = [(file.name, file.size, file.version) for file in files], source.config
+    inputs = [(file.name, file.size, file.version) for file in files], source.config, options.ignore
     calibration = _calibration(whole, recipe, tokenizer, options, inputs)
     recipe = calibration.recipe if calibration else recipe
     model = whole.padded(recipe.split, recipe.scheme.shape_multiple)
     output = FORMATS[recipe.format](model, recipe, source)
+    written = {*output.documents, *(file.name for file in output.tensor_files)}
+    copies = tuple(c for c in (*tokenizer, *described.documents) if c.name not in written)
     identity = fingerprint(
         REVISION,
         *inputs,
@@ -99,18 +102,17 @@ def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
         TypeAdapter(Model).dump_python(model, exclude_defaults=True),
         recipe,
         output.documents,
+        [(copy.name, copy.file.size, copy.file.version) for copy in copies],
     )
-    origin = Origin.of(source.location, source.files)
+    origin = origin_of(source, copies)
     return Blueprint(
         identity,
         origin,
         model,
         recipe,
         output,
-        replace(
-            tokenizer, files=tuple(f for f in tokenizer.files if f.name not in output.documents)
-        ),
-        adapter=Origin.of(adapter.location, adapter.files) if adapter else None,
+        copies,
+        adapter=origin_of(adapter, copies) if adapter else None,
         config_overrides=described.config_overrides,
         calibration=calibration,
         source=source,
@@ -126,7 +128,7 @@ def _calibration(
     tokens = options.calibration_tokens
     samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
     has_text = any(isinstance(sample[0], str | dict) for sample in samples)
-    if has_text and not (options.tokenizer or any(f.name in VOCABULARIES for f in tokenizer.files)):
+    if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
         raise InputError(
             "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
             'Lines with "input_ids"'
@@ -137,7 +139,7 @@ def _calibration(
         replace(recipe, calibration=statistics_id),
         samples,
         tokens,
-        (tokenizer.location, tokenizer.files),
+        tokenizer,
         fingerprint(REVISION, recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales),
     )
 

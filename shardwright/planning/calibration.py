@@ -12,7 +12,7 @@ from shardwright.quantization import Fitted, projections
 from shardwright.quantization.kv_cache import fit_cache
 from shardwright.quantization.statistics import Statistics
 from shardwright.sources.samples import Sample
-from shardwright.storage import File, Location
+from shardwright.sources.side_files import Copies
 from shardwright.tensors import Reader, Stacked, StoredTensor
 from shardwright.tensors.notes import matrices, noted
 from shardwright.tensors.scales import CACHE_SCALE
@@ -32,7 +32,7 @@ class Calibration:
     recipe: Recipe
     samples: tuple[Sample, ...]
     tokens: int
-    tokenizer: tuple[Location, tuple[File, ...]]
+    tokenizer: Copies
     scales_id: str
 
     @property

@@ -4,20 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright import models
+from shardwright.artifact.manifest import Origin, SourceFile
 from shardwright.blocks import Model
+from shardwright.errors import InputError
 from shardwright.options import Options
 from shardwright.planning.collector import collector_paused
 from shardwright.sources import Source, find_tokenizer, open_adapter, open_source, read_settings
-from shardwright.sources.tokenizer import VOCABULARIES
-from shardwright.storage import File, Location
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Files that go into the checkpoint unchanged."""
-
-    location: Location
-    files: tuple[File, ...]
+from shardwright.sources.ignoring import Ignoring
+from shardwright.sources.passed_over import refuse_passed_over
+from shardwright.sources.reading import shown
+from shardwright.sources.side_files import Copies, gather
+from shardwright.sources.tokenizer import GENERATION_CONFIG
+from shardwright.storage import Location
 
 
 @dataclass(frozen=True)
@@ -28,22 +26,50 @@ class Described:
     model: Model
     ignored: dict[str, str]
     tokenizer: Copies
+    """With the chat templates, and the settings of processors and of generation."""
     adapter: Source | None
     config_overrides: dict[str, Any]
+    documents: Copies
+    """Licences, notices and model cards."""
+    code: Copies
+    """The model's own modules, if an `auto_map` calls for them. They are never run."""
 
 
 @collector_paused()
 def describe_source(location: Location, options: Options) -> Described:
     overrides = read_settings(options.locate_input(options.config)) if options.config else {}
-    source = open_source(location, overrides)
-    adapter = open_adapter(options.locate_input(options.lora)) if options.lora else None
+    in_source, in_adapter = Ignoring(options.ignore), Ignoring(options.ignore)
+    source = open_source(location, overrides, in_source)
+    adapter = open_adapter(options.locate_input(options.lora), in_adapter) if options.lora else None
+    for pattern in options.ignore:
+        if pattern not in in_source.matched | in_adapter.matched:
+            raise InputError(
+                f"--ignore {shown(pattern)} matches no tensor or file of the source or its "
+                "adapter. A pattern is for the whole name, as in 'v_head.*'"
+            )
+    refuse_passed_over(source, adapter)
+    given = find_tokenizer(options.locate_input(options.tokenizer)) if options.tokenizer else None
+    tokenizer, documents, code = gather(source, adapter, given)
+    for copy in tokenizer:
+        if copy.name == GENERATION_CONFIG and copy.location != source.location:
+            source = replace(source, generation_config=copy.read_object())
     model, ignored = models.describe(source, adapter, overrides)
     if adapter:
         source = replace(source, adapted=models.adapted_tensors(source, adapter))
-    if options.tokenizer:
-        tokenizer = Copies(*find_tokenizer(options.locate_input(options.tokenizer)))
-    elif adapter and any(file.name in VOCABULARIES for file in adapter.tokenizer_files):
-        tokenizer = Copies(adapter.location, adapter.tokenizer_files)
-    else:
-        tokenizer = Copies(source.location, source.tokenizer_files)
-    return Described(source, model, ignored, tokenizer, adapter, overrides)
+    return Described(source, model, ignored, tokenizer, adapter, overrides, documents, code)
+
+
+def origin_of(source: Source, copies: Copies) -> Origin:
+    """The manifest's record of a folder: what was read, what was carried, and what was ignored."""
+    carried = {copy.file for copy in copies if copy.location == source.location}
+    files = [
+        SourceFile(name=file.name, size=file.size, version=file.version, side_file=is_side_file)
+        for is_side_file, group in ((False, source.files), (True, carried - set(source.files)))
+        for file in sorted(group, key=lambda file: file.name)
+    ]
+    return Origin(
+        url=source.location.url,
+        files=tuple(files),
+        ignored_files=source.ignored_files,
+        ignored_tensors=source.ignored_tensors,
+    )

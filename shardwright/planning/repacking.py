@@ -18,11 +18,11 @@ from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Packing
 from shardwright.options import ENGINE_SETTINGS, HOW_TO_RUN, Options
 from shardwright.planning.blueprint import REVISION, Blueprint, fingerprint
-from shardwright.planning.described import Copies
 from shardwright.planning.recipe import layouts, require_packed
 from shardwright.planning.schemes import require_fp8
 from shardwright.quantization import Copied, Encoding, Product, TensorSpec
 from shardwright.sources.safetensors_files import index_safetensors
+from shardwright.sources.side_files import Copy
 from shardwright.tensors import Array, Expr, Reader, StoredTensor, View
 
 
@@ -90,15 +90,14 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
                 for tensor in _tensors(artifact, entry)
             )
             files.append(TensorFile(entry.name, products, entry.name, rank.index))
-    folder = replace(artifact.location, url=artifact.store.url_of(stored.folder))
-    copies = (replace(artifact.file(stored.folder, name), name=name) for name in entries)
+    copies = (Copy(artifact.store.location, artifact.file(stored.folder, n), n) for n in entries)
     return Repacking(
         stored.id if recipe == stored.recipe else fingerprint(REVISION, stored.id, recipe),
         manifest.source,
         manifest.model,
         recipe,
         Output(tuple(files), {}, manifest.caveats),
-        Copies(folder, tuple(copies)),
+        tuple(copies),
         stored.files if recipe == stored.recipe else tuple(entries.values()),
         earlier=manifest,
     )

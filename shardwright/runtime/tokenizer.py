@@ -2,8 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import tokenizers
@@ -14,8 +13,9 @@ from shardwright.runtime.chat import render_chat
 from shardwright.sources import limits
 from shardwright.sources.documents import parse_object, read_document
 from shardwright.sources.reading import shown
-from shardwright.sources.tokenizer import COMPANIONS, VOCABULARIES
-from shardwright.storage import File, Location, Store, open_store
+from shardwright.sources.side_files import Copy
+from shardwright.sources.tokenizer import is_for_serving
+from shardwright.storage import File, Store, open_store
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 ABOUT_WEIGHTS = ("config.json", ".index.json")
@@ -24,14 +24,16 @@ ABOUT_WEIGHTS = ("config.json", ".index.json")
 class Tokenizer:
     """Needs a `tokenizer.json`, under that name or as the one file that `--tokenizer` named."""
 
-    def __init__(self, store: Store, names: set[str], find: Callable[[str], File]) -> None:
-        self._store, self._names, self._find = store, names, find
-        others = self._names - {*VOCABULARIES, *COMPANIONS}
+    def __init__(
+        self, url: str, names: set[str], find: Callable[[str], tuple[Store, File]]
+    ) -> None:
+        self._names, self._find = names, find
+        others = (name for name in names if not is_for_serving(name))
         renamed = (n for n in others if n.endswith(".json") and not n.endswith(ABOUT_WEIGHTS))
         name = "tokenizer.json" if "tokenizer.json" in self._names else min(renamed, default=None)
         if name is None:
             raise InputError(
-                f"{store.location.url} has no tokenizer.json, so it takes only token ids. "
+                f"{url} has no tokenizer.json, so it takes only token ids. "
                 "For text, build it with --tokenizer and a folder that has that file"
             )
         document = self._read(name)
@@ -46,12 +48,13 @@ class Tokenizer:
     def of(cls, artifact: Artifact) -> "Tokenizer":
         checkpoint = artifact.manifest.checkpoint
         names = {file.name for file in checkpoint.files}
-        return cls(artifact.store, names, partial(artifact.file, checkpoint.folder))
+        store, folder = artifact.store, checkpoint.folder
+        return cls(store.location.url, names, lambda name: (store, artifact.file(folder, name)))
 
     @classmethod
-    def of_files(cls, location: Location, files: Iterable[File]) -> "Tokenizer":
-        by_name = {file.name: file for file in files}
-        return cls(open_store(location), set(by_name), by_name.__getitem__)
+    def of_files(cls, *copies: Copy) -> "Tokenizer":
+        by_name = {copy.name: (open_store(copy.location), copy.file) for copy in copies}
+        return cls("the source", set(by_name), by_name.__getitem__)
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer puts around any text."""
@@ -122,4 +125,4 @@ class Tokenizer:
         return parse_object(self._read(name), name) if name in self._names else {}
 
     def _read(self, name: str) -> bytes:
-        return read_document(self._store, self._find(name), limits.TOKENIZER_FILE_BYTES)
+        return read_document(*self._find(name), limits.TOKENIZER_FILE_BYTES)

@@ -20,8 +20,16 @@ PICKLE_BYTES = 16 * MIB
 PICKLE_OPERATIONS = 2_000_000
 """Of all the pickles of a source."""
 PICKLE_MEMO = 500_000
+DISTRIBUTED_METADATA_SCALE = 4
+"""How many times the three limits on pickles a distributed checkpoint's `.metadata` may take."""
+DISTRIBUTED_CHUNK_SCALE = 1 / 1024
+"""The same for each of its chunks."""
 
 TOKENIZER_FILE_BYTES = 256 * MIB
+DOCUMENT_BYTES = 16 * MIB
+"""Of a licence, a model card or a module of the model's code."""
+SIDE_FILES = 256
+ALL_SIDE_FILES_BYTES = 512 * MIB
 
 FOREIGN_CODE_SECONDS = 10.0
 """Of CPU time: for a chat template, or for an adapter's patterns on one module's name."""

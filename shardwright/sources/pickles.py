@@ -28,7 +28,7 @@ ARGUMENTS = {
         "<H": (pickle.BININT2,),
         "<i": (pickle.BININT,),
         "<I": (pickle.LONG_BINGET, pickle.LONG_BINPUT, pickle.BINUNICODE, pickle.BINBYTES),
-        "<Q": (pickle.FRAME, pickle.BINBYTES8),
+        "<Q": (pickle.FRAME, pickle.BINBYTES8, pickle.BYTEARRAY8),
         ">d": (pickle.BINFLOAT,),
     }.items()
     for opcode in opcodes
@@ -69,17 +69,28 @@ class Persistent:
 
 
 def read_pickle(
-    stream: Stream | io.BytesIO, file: File, allowed_globals: Collection[str], allowance: Allowance
+    stream: Stream | io.BytesIO,
+    file: File,
+    allowed_globals: Collection[str],
+    allowance: Allowance,
+    skips_others: bool = False,
+    references: list[Persistent] | None = None,
 ) -> Any:
-    """The value of the pickle at the stream's position, which ends up just past it."""
-    machine = _Machine(stream, file, allowed_globals)
+    """The value of the pickle at the stream's position, which ends up just past it.
+
+    With `skips_others`, an object of any other class is not refused. Its contents are not held to
+    the limit of nesting, so the caller must not look into it. `references` gains each Persistent.
+    """
+    machine = _Machine(stream, file, None if skips_others else allowed_globals, allowance)
     try:
-        value = machine.run(allowance)
+        value = machine.run()
     except (IndexError, KeyError, UnicodeDecodeError):
         raise machine.malformed() from None
+    if references is not None:
+        references += machine.references
     level = [value]
     for _ in range(limits.NESTING + 1):
-        children = [child for parent in level for child in _children(parent)]
+        children = [child for parent in level for child in _children(parent, allowed_globals)]
         allowance.spend(file, operations=len(children) // limits.NESTING)
         level = list({id(child): child for child in children}.values())
         if not level:
@@ -87,13 +98,13 @@ def read_pickle(
     raise _too_deep(file)
 
 
-def _children(value: Any) -> Collection[Any]:
+def _children(value: Any, classes: Collection[str]) -> Collection[Any]:
     match value:
         case tuple() | list():
             return value
         case dict():
             return value.values()
-        case Call():
+        case Call(name) if name in classes:
             return value.arguments, value.state, value.items
         case Persistent():
             return (value.id,)
@@ -109,24 +120,32 @@ def _too_deep(file: File) -> InputError:
 class _Machine:
     """The pickle machine, for the opcodes that protocols 2 to 5 use on plain data."""
 
-    def __init__(self, stream: Stream | io.BytesIO, file: File, allowed: Collection[str]) -> None:
+    def __init__(
+        self,
+        stream: Stream | io.BytesIO,
+        file: File,
+        allowed: Collection[str] | None,
+        allowance: Allowance,
+    ) -> None:
+        self.allowance = allowance
         self.stream, self.file, self.allowed = stream, file, allowed
         self.stack: list[Any] = []
         self.below_marks: list[list[Any]] = []
+        self.references: list[Persistent] = []
         self.memo: dict[int, Any] = {}
 
-    def run(self, allowance: Allowance) -> Any:
+    def run(self) -> Any:
         while True:
             for done in range(OPERATIONS_PER_CHARGE):
                 opcode = self.take(1)
                 if opcode == pickle.STOP:
-                    allowance.spend(self.file, operations=done)
+                    self.allowance.spend(self.file, operations=done)
                     return self.stack.pop()
                 if layout := ARGUMENTS.get(opcode):
                     self.step_with(opcode, *layout.unpack(self.take(layout.size)))
                 else:
                     self.step(opcode)
-            allowance.spend(self.file, operations=OPERATIONS_PER_CHARGE)
+            self.allowance.spend(self.file, operations=OPERATIONS_PER_CHARGE)
 
     def step_with(self, opcode: bytes, argument: Any) -> None:
         match opcode:
@@ -140,7 +159,7 @@ class _Machine:
                 self.stack.append(int.from_bytes(self.take(argument), "little", signed=True))
             case pickle.SHORT_BINUNICODE | pickle.BINUNICODE:
                 self.stack.append(self.take(argument).decode())
-            case pickle.SHORT_BINBYTES | pickle.BINBYTES | pickle.BINBYTES8:
+            case pickle.SHORT_BINBYTES | pickle.BINBYTES | pickle.BINBYTES8 | pickle.BYTEARRAY8:
                 offset = self.stream.tell()
                 if offset + argument > self.file.size:
                     raise truncated(self.file, offset + argument)
@@ -161,7 +180,7 @@ class _Machine:
                     raise _too_deep(self.file)
                 self.below_marks.append(stack)
                 self.stack = []
-            case pickle.TUPLE:
+            case pickle.TUPLE | pickle.FROZENSET:
                 marked = self.pop_mark()
                 self.stack.append(tuple(marked))
             case pickle.REDUCE | pickle.NEWOBJ:
@@ -172,6 +191,7 @@ class _Machine:
                 self.checked(stack[-1], Call).state = state
             case pickle.BINPERSID:
                 stack.append(Persistent(stack.pop()))
+                self.references.append(stack[-1])
             case pickle.STACK_GLOBAL:
                 name = self.checked(stack.pop(), str)
                 self.push_global(self.checked(stack.pop(), str), name)
@@ -179,15 +199,16 @@ class _Machine:
                 self.push_global(self.take_line(), self.take_line())
             case pickle.EMPTY_DICT:
                 stack.append({})
-            case pickle.EMPTY_LIST:
+            case pickle.EMPTY_LIST | pickle.EMPTY_SET:
                 stack.append([])
             case pickle.SETITEM:
                 self.set_items([stack.pop(), stack.pop()][::-1])
             case pickle.SETITEMS:
                 self.set_items(self.pop_mark())
-            case pickle.APPEND | pickle.APPENDS:
+            case pickle.APPEND | pickle.APPENDS | pickle.ADDITEMS:
                 values = [stack.pop()] if opcode == pickle.APPEND else self.pop_mark()
-                self.checked(self.stack[-1], list).extend(values)
+                if not isinstance(self.stack[-1], Call):
+                    self.checked(self.stack[-1], list).extend(values)
             case _:
                 raise self.malformed()
 
@@ -204,10 +225,10 @@ class _Machine:
         return line[:-1].decode()
 
     def remember(self, slot: int) -> None:
-        if slot >= limits.PICKLE_MEMO:
+        if slot >= self.allowance.memo_entries:
             raise InputError(
                 f"{shown(self.file.name)} holds a pickle past the limit of "
-                f"{limits.PICKLE_MEMO:,} memo entries"
+                f"{self.allowance.memo_entries:,} memo entries"
             )
         self.memo[slot] = self.stack[-1]
 
@@ -217,7 +238,7 @@ class _Machine:
 
     def push_global(self, module: str, name: str) -> None:
         dotted = f"{module}.{name}"
-        if dotted not in self.allowed:
+        if self.allowed is not None and dotted not in self.allowed:
             raise InputError(
                 f"{shown(self.file.name)} holds a pickle that names {shown(dotted)}, which is no "
                 "part of a plain tensor; nothing was run. Save the weights alone, as safetensors"
@@ -228,8 +249,10 @@ class _Machine:
         target = self.stack[-1]
         items = target.items if isinstance(target, Call) else self.checked(target, dict)
         for position in range(0, len(keys_and_values), 2):
-            # Only text: hashing a nested tuple, or integers chosen to collide, has no bound.
-            items[self.checked(keys_and_values[position], str)] = keys_and_values[position + 1]
+            key, value = keys_and_values[position], keys_and_values[position + 1]
+            # Hashing a nested tuple, or integers chosen to collide, has no bound. Such a key,
+            # which an optimiser's state has, is replaced by one that hashes by its identity.
+            items[key if isinstance(key, str | Call) else object()] = value
 
     def checked(self, value: Any, kind: type) -> Any:
         if not isinstance(value, kind):

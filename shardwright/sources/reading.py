@@ -1,14 +1,15 @@
 """Small reads: many headers at once, or one view as an array."""
 
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from shardwright.errors import InputError
-from shardwright.storage import open_store
+from shardwright.sources.assembly import Assembly
+from shardwright.storage import open_store, read_ranges
 from shardwright.storage.store import File, Store
 from shardwright.tensors import DTYPES, Array, View
 
@@ -16,6 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REQUESTS_IN_FLIGHT = 32
+BANDS_IN_FLIGHT = 8
 LFS_POINTER_START = b"version "
 LFS_POINTER_BYTES = 1024
 
@@ -62,5 +64,22 @@ def read_array(view: View) -> Array:
         return np.empty(view.shape, DTYPES[view.dtype])
     start, stop = view.extent
     extent_bytes = np.empty(stop - start, np.uint8)
-    open_store(view.tensor.location).read_into(view.tensor.file, start, extent_bytes.data)
+    store, file = open_store(view.tensor.location), view.tensor.file
+    if isinstance(file, Assembly):
+        read_tensor_ranges(store, [(file, start, extent_bytes.data)])
+    else:
+        store.read_into(file, start, extent_bytes.data)
     return view.array_over(extent_bytes)
+
+
+def read_tensor_ranges(store: Store, ranges: Sequence[tuple[File, int, memoryview]]) -> None:
+    """Fills each buffer from its offset in a tensor's file, which may be an Assembly."""
+    read_ranges(store, [entry for entry in ranges if not isinstance(entry[0], Assembly)])
+    bands = [
+        (file, *band)
+        for file, offset, out in ranges
+        if isinstance(file, Assembly)
+        for band in file.bands(offset, out)
+    ]
+    with ThreadPoolExecutor(min(store.parallel_reads, BANDS_IN_FLIGHT), "assemble") as pool:
+        list(pool.map(lambda band: band[0].fill(*band[1:], read_array), bands))

@@ -2,21 +2,25 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import product
 
 from shardwright.errors import InputError
 from shardwright.sources import limits
 from shardwright.sources.documents import read_object
 from shardwright.sources.folder import Folder
 from shardwright.sources.reading import shown
-from shardwright.storage import checked_name
 from shardwright.storage.store import File
 
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 INDEX_SUFFIX = ".index.json"
 SHARD = re.compile(r"(?P<stem>.+)-[0-9]{1,6}-of-(?P<count>[0-9]{1,6})(?P<suffix>\.\w+)")
-NOT_A_WHOLE_MODEL = (".", "adapter", "consolidated", "optimizer")
+CONSOLIDATED = re.compile(r"consolidated\.[0-9]{1,6}(?P<suffix>\.\w+)")
+NOT_A_MODEL = (
+    *(".", "adapter", "optimizer", "scheduler", "scaler", "rng_state", "random_states"),
+    *("training_args", "tokenizer", "openvino", "ggml"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,34 @@ class Selection:
 
 
 def select_unrivalled(folder: Folder) -> Selection | None:
-    """A safetensors checkpoint of any name, if the folder has no other."""
-    names = {_unsharded(name) for name in folder.files if not name.startswith(NOT_A_WHOLE_MODEL)}
-    candidates = sorted(name for name in names if name.endswith(".safetensors"))
-    if len(candidates) > 1:
+    """A checkpoint of any name, if the folder has no other. Safetensors come before pickles."""
+    names = {_unsharded(name) for name in folder.files if not name.startswith(NOT_A_MODEL)}
+    own = {name for name in names if not name.startswith("consolidated")}
+    for rivals, suffixes in product((own, names - own), ((".safetensors",), WEIGHTS_SUFFIXES)):
+        candidates = sorted(name for name in rivals if name.endswith(suffixes))
+        if len(candidates) > 1:
+            raise InputError(
+                f"{folder.url} holds several checkpoints, {shown(candidates)}; "
+                "give the file of one as SOURCE"
+            )
+        if candidates:
+            return _select(folder, candidates[0])
+    return None
+
+
+def select_stated(folder: Folder, name: object) -> Selection:
+    """The file that a config's `transformers_weights` names, which transformers loads."""
+    suffixes = (".safetensors", f".safetensors{INDEX_SUFFIX}")
+    is_valid = isinstance(name, str) and name.endswith(suffixes)
+    file = folder.find(str(name).removeprefix("./")) if is_valid else None
+    if file is None:
         raise InputError(
-            f"{folder.url} holds several checkpoints, {shown(candidates)}; "
-            "give the file of one as SOURCE"
+            f"the source's setting transformers_weights is {shown(name)}, which is no safetensors "
+            f"file or index in {folder.url}; copy it there, or give the weights' file as SOURCE"
         )
-    return _select(folder, candidates[0]) if candidates else None
+    if file.name.endswith(INDEX_SUFFIX):
+        return _indexed(folder, file, _read_index(folder, file))
+    return Selection((file,))
 
 
 def select_weights(folder: Folder, preferred: tuple[str, ...]) -> Selection | None:
@@ -46,7 +69,7 @@ def select_weights(folder: Folder, preferred: tuple[str, ...]) -> Selection | No
         if named.name.endswith(INDEX_SUFFIX):
             return _indexed(folder, named, _read_index(folder, named))
         if named.name.endswith(WEIGHTS_SUFFIXES):
-            if SHARD.fullmatch(named.name):
+            if SHARD.fullmatch(named.name) or CONSOLIDATED.fullmatch(named.name):
                 return _sharded(folder, _unsharded(named.name))
             return Selection((named,))
     return next(filter(None, (_select(folder, name) for name in preferred)), None)
@@ -54,6 +77,8 @@ def select_weights(folder: Folder, preferred: tuple[str, ...]) -> Selection | No
 
 def _unsharded(name: str) -> str:
     """`model.safetensors` for itself, its index and each of its shards."""
+    if part := CONSOLIDATED.fullmatch(name):
+        return f"consolidated{part['suffix']}"
     shard = SHARD.fullmatch(name)
     return shard["stem"] + shard["suffix"] if shard else name.removesuffix(INDEX_SUFFIX)
 
@@ -85,7 +110,8 @@ def _sharded(folder: Folder, name: str) -> Selection | None:
         if shard and _unsharded(shard.string) == name
     ]
     if not shards:
-        return None
+        parts = {n for n in folder.files if CONSOLIDATED.fullmatch(n) and _unsharded(n) == name}
+        return Selection(shard_files(folder, parts)) if parts else None
     first = shards[0]
     if any(shard["count"] != first["count"] for shard in shards):
         raise InputError(
@@ -96,7 +122,9 @@ def _sharded(folder: Folder, name: str) -> Selection | None:
     digits = first.start("count") - first.end("stem") - len("--of-")
     numbers = range(1, min(int(count), limits.FILES + 1) + 1)
     numbered = {f"{stem}-{number:0{digits}}-of-{count}{suffix}" for number in numbers}
-    return Selection(_files(folder, numbered | {shard.string for shard in shards}))
+    wanted = {name for name in numbered if not folder.ignoring.drops_file(name)}
+    wanted |= {shard.string for shard in shards}
+    return Selection(shard_files(folder, wanted))
 
 
 def _read_index(folder: Folder, index: File) -> dict[str, str]:
@@ -111,15 +139,27 @@ def _read_index(folder: Folder, index: File) -> dict[str, str]:
 
 
 def _indexed(folder: Folder, index: File, shard_of_tensor: dict[str, str]) -> Selection:
-    return Selection(_files(folder, set(shard_of_tensor.values())), index, shard_of_tensor)
+    listed = set(shard_of_tensor.values())
+    series = {shard.groups() for shard in map(SHARD.fullmatch, listed) if shard}
+    for shard in map(SHARD.fullmatch, sorted(folder.files.keys() - listed)):
+        if shard and shard.groups() in series:
+            raise InputError(
+                f"{shown(index.name)} lists nothing in {shown(shard.string)}, which is one of its "
+                "shards; copy them from one revision of the model, or --ignore that shard"
+            )
+    kept = {name for name in listed if not folder.ignoring.drops_file(name)}
+    if not kept:
+        raise InputError(f"--ignore drops every shard of {shown(index.name)}; ignore it as well")
+    in_kept = {tensor: name for tensor, name in shard_of_tensor.items() if name in kept}
+    return Selection(shard_files(folder, kept), index, in_kept)
 
 
-def _files(folder: Folder, names: set[str]) -> tuple[File, ...]:
+def shard_files(folder: Folder, names: set[str]) -> tuple[File, ...]:
     if len(names) > limits.FILES:
         raise InputError(f"{folder.url} has more than the limit of {limits.FILES:,} shards")
     files = []
     for name in sorted(names):
-        file = folder.files.get(name) or folder.store.stat(checked_name(name))
+        file = folder.find(name)
         if file is None:
             raise InputError(f"the shard {shown(name)} is missing from {folder.url}; copy it there")
         files.append(file)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from shardwright.storage.store import File, Location
 from shardwright.tensors import Expr, StoredTensor
 
-Container = Literal["safetensors", "torch", "grok1", "fastertransformer"]
+Container = Literal["safetensors", "torch", "distributed", "grok1", "fastertransformer"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,11 @@ class Source:
     generation_config: dict[str, Any]
     tensors: dict[str, StoredTensor]
     files: tuple[File, ...]
-    """Every file that the result depends on, the tokenizer's aside."""
-    tokenizer_files: tuple[File, ...]
+    """Every file that was read for the weights and the settings."""
+    other_files: tuple[File, ...]
+    """The rest of the folder and its subfolders, but for what `--ignore` has dropped."""
     adapted: dict[str, Expr] = field(default_factory=dict)
     """The tensors that a job's adapter changes or adds, oriented as the source stores them."""
+    ignored_files: tuple[str, ...] = ()
+    ignored_tensors: tuple[str, ...] = ()
+    """What `--ignore` has dropped, by the names that it is stored under."""

@@ -1,10 +1,9 @@
 """The files that travel with an artifact so that it can turn text into tokens."""
 
-from collections.abc import Iterable
+import re
 
 from shardwright.errors import InputError
-from shardwright.sources import limits
-from shardwright.sources.folder import open_folder
+from shardwright.sources.folder import TEMPLATES_FOLDER, open_folder
 from shardwright.sources.reading import shown
 from shardwright.storage.store import File, Location
 
@@ -17,18 +16,23 @@ VOCABULARIES = (
     "vocab.json",
     "vocab.txt",
 )
-COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
+RARER_VOCABULARY = re.compile(
+    r"[^./][^/]*\.(tiktoken|spm)|tokenizer\.model\.v\w+|tokenizer(\.[0-9]+)+\.json"
+    r"|(tiktoken|sentencepiece|spm|spm_char)\.model|prophetnet\.tokenizer"
 )
+VOCABULARY_PARTS = (
+    *("added_tokens.json", "merges.txt", "bpe.codes", "vocab.bpe", "encoder.json", "dict.txt"),
+    *("normalizer.json", "emoji.json", "byte_maps.json", "entity_vocab.json", "target_vocab.json"),
+    *("vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json"),
+)
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
+TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+NAMED_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/[^./][^/]*\.jinja")
+GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_SETTINGS = re.compile(r"(\w*processor|audio_tokenizer|feature_extractor)_config\.json")
 SINGLE_FILE_SUFFIXES = (".json", ".model", ".tiktoken")
+ABOUT_WEIGHTS = re.compile(r"(adapter_)?config\.json|.*\.index\.json")
 
 
 def find_tokenizer(location: Location) -> tuple[Location, tuple[File, ...]]:
@@ -38,42 +42,39 @@ def find_tokenizer(location: Location) -> tuple[Location, tuple[File, ...]]:
     """
     folder = open_folder(location)
     named = folder.named
-    if named and not _is_listed(named.name):
-        if not named.name.endswith(SINGLE_FILE_SUFFIXES) or named.name == "config.json":
+    if named and not is_for_serving(named.name):
+        if not named.name.endswith(SINGLE_FILE_SUFFIXES) or ABOUT_WEIGHTS.fullmatch(named.name):
             raise InputError(
                 f"--tokenizer: {shown(named.name)} is not a tokenizer; name its folder, or a "
                 f"vocabulary that ends in {', '.join(SINGLE_FILE_SUFFIXES)}"
             )
-        return folder.store.location, _within_limit([named])
-    files = tokenizer_files(folder.files)
-    if not any(_is_vocabulary(file.name) for file in files):
+        return folder.store.location, (named,)
+    if not any(map(is_vocabulary, folder.files)):
         raise InputError(
             f"--tokenizer: there is no tokenizer at {location.url}; "
             f"it needs one of {', '.join(VOCABULARIES)} or *.tiktoken"
         )
-    if named and _is_vocabulary(named.name):
-        files = tuple(file for file in files if file == named or file.name in COMPANIONS)
-    return folder.store.location, files
+    found = folder.files | folder.store.list_files(TEMPLATES_FOLDER, recursive=False)
+    files = [found[name] for name in sorted(found) if is_for_serving(name) or is_code(name)]
+    if named and is_vocabulary(named.name):
+        files = [file for file in files if file == named or not is_vocabulary(file.name)]
+    return folder.store.location, tuple(files)
 
 
-def tokenizer_files(files: dict[str, File]) -> tuple[File, ...]:
-    return _within_limit(files[name] for name in sorted(files) if _is_listed(name))
+def is_vocabulary(name: str) -> bool:
+    return name in VOCABULARIES or bool(RARER_VOCABULARY.fullmatch(name))
 
 
-def _is_vocabulary(name: str) -> bool:
-    return name in VOCABULARIES or (name.endswith(".tiktoken") and not name.startswith("."))
+def is_template(name: str) -> bool:
+    return name in (TEMPLATE, PROCESSOR_TEMPLATE) or bool(NAMED_TEMPLATE.fullmatch(name))
 
 
-def _is_listed(name: str) -> bool:
-    return _is_vocabulary(name) or name in COMPANIONS
+def is_for_serving(name: str) -> bool:
+    """Whether a tokenizer, a processor or generation reads the file."""
+    is_setting = name in (*VOCABULARY_PARTS, *TOKENIZER_SETTINGS, GENERATION_CONFIG)
+    is_processors = bool(PROCESSOR_SETTINGS.fullmatch(name))
+    return is_setting or is_processors or is_vocabulary(name) or is_template(name)
 
 
-def _within_limit(files: Iterable[File]) -> tuple[File, ...]:
-    files = tuple(files)
-    for file in files:
-        if file.size > limits.TOKENIZER_FILE_BYTES:
-            raise InputError(
-                f"{shown(file.name)} has {file.size:,} bytes; the limit for a tokenizer's file "
-                f"is {limits.TOKENIZER_FILE_BYTES:,}"
-            )
-    return files
+def is_code(name: str) -> bool:
+    return name.endswith(".py") and "/" not in name and not name.startswith(".")

@@ -3,12 +3,16 @@
 import io
 import struct
 import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 from shardwright.errors import InputError
-from shardwright.sources.pickles import read_pickle
+from shardwright.sources import limits
+from shardwright.sources.ignoring import Ignoring
+from shardwright.sources.pickles import Persistent, read_pickle
 from shardwright.sources.reading import (
     in_parallel,
     read_exactly,
@@ -17,7 +21,14 @@ from shardwright.sources.reading import (
     truncated,
 )
 from shardwright.sources.stream import Allowance, Stream
-from shardwright.sources.torch_tensors import TORCH_GLOBALS, Window, storage_sizes, windows_of
+from shardwright.sources.torch_tensors import (
+    TORCH_GLOBALS,
+    Window,
+    storage_of,
+    storage_sizes,
+    window_of,
+    windows_of,
+)
 from shardwright.storage.store import File, Store
 from shardwright.tensors import DTYPES, StoredTensor
 
@@ -39,34 +50,51 @@ class _Record:
     is_zip_member: bool
 
 
-def index_torch(store: Store, files: Sequence[File]) -> Iterator[StoredTensor]:
+def index_torch(store: Store, files: Sequence[File], ignoring: Ignoring) -> Iterator[StoredTensor]:
     allowance = Allowance()
-    contents = in_parallel(lambda file: _contents(store, file, allowance), files)
+    contents = in_parallel(lambda file: _contents(store, file, allowance, ignoring), files)
     records = [record for _, by_key in contents for record in by_key.values()]
     found = in_parallel(lambda record: _storage_offset(store, record), records)
     offsets = dict(zip(records, found, strict=True))
     for windows, by_key in contents:
         for window in windows:
             record = by_key[window.storage_key]
-            offset = offsets[record] + window.first * DTYPES[window.dtype].itemsize
-            layout = window.dtype, window.shape, window.strides
-            yield StoredTensor(window.name, *layout, store.location, record.file, offset)
+            yield _tensor(store, record.file, window, offsets[record])
+
+
+def index_embedded_tensor(store: Store, file: File, span: range) -> StoredTensor:
+    """The one tensor that `torch.save` wrote into those bytes of a larger file."""
+    allowance = Allowance(limits.DISTRIBUTED_CHUNK_SCALE)
+    stream = Stream(store, file, allowance, span)
+    (window,), records = _zip_contents(
+        stream, file, allowance, lambda saved: [window_of(file, f"at byte {span.start}", saved)]
+    )
+    record = records[window.storage_key]
+    record = replace(record, start=span.start + record.start, stop=span.start + record.stop)
+    return _tensor(store, file, window, _storage_offset(store, record))
+
+
+def _tensor(store: Store, file: File, window: Window, storage_offset: int) -> StoredTensor:
+    offset = storage_offset + window.first * DTYPES[window.dtype].itemsize
+    layout = window.dtype, window.shape, window.strides
+    return StoredTensor(window.name, *layout, store.location, file, offset)
 
 
 def _contents(
-    store: Store, file: File, allowance: Allowance
+    store: Store, file: File, allowance: Allowance, ignoring: Ignoring
 ) -> tuple[list[Window], dict[str, _Record]]:
+    find_windows = partial(windows_of, file=file, ignoring=ignoring)
     stream = Stream(store, file, allowance)
     start = stream.read(8)
     stream.seek(0)
     refuse_lfs_pointer(file, start)
     if start.startswith(ZIP_SIGNATURE):
-        return _zip_contents(stream, file, allowance)
-    return _legacy_contents(stream, file, allowance)
+        return _zip_contents(stream, file, allowance, find_windows)
+    return _legacy_contents(stream, file, allowance, find_windows)
 
 
 def _zip_contents(
-    stream: Stream, file: File, allowance: Allowance
+    stream: Stream, file: File, allowance: Allowance, find_windows: Callable[[Any], list[Window]]
 ) -> tuple[list[Window], dict[str, _Record]]:
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -91,7 +119,8 @@ def _zip_contents(
         raise InputError(
             f"{shown(file.name)} is truncated or damaged ({shown(str(error))}); copy it again"
         ) from None
-    windows = windows_of(read_pickle(io.BytesIO(pickled), file, TORCH_GLOBALS, allowance), file)
+    saved = read_pickle(io.BytesIO(pickled), file, TORCH_GLOBALS, allowance, skips_others=True)
+    windows = find_windows(saved)
     stops = dict(pairwise(starts))
     if len(stops) < len(ordered) or starts[0] < 0 or starts[-2] > starts[-1]:
         raise InputError(f"{shown(file.name)} is damaged: its members overlap or lie outside it")
@@ -109,18 +138,24 @@ def _zip_contents(
 
 
 def _legacy_contents(
-    stream: Stream, file: File, allowance: Allowance
+    stream: Stream, file: File, allowance: Allowance, find_windows: Callable[[Any], list[Window]]
 ) -> tuple[list[Window], dict[str, _Record]]:
+    references: list[Persistent] = []
+
     def next_pickle() -> object:
-        return read_pickle(stream, file, TORCH_GLOBALS, allowance)
+        return read_pickle(
+            stream, file, TORCH_GLOBALS, allowance, skips_others=True, references=references
+        )
 
     if next_pickle() != LEGACY_MAGIC:
         raise InputError(f"{shown(file.name)} is a pickle, but not one that torch.save wrote")
     _protocol, system = next_pickle(), next_pickle()
     if not isinstance(system, dict) or system.get("little_endian") is not True:
         raise _big_endian(file)
-    windows = windows_of(next_pickle(), file)
-    sizes, keys = storage_sizes(windows, file), next_pickle()
+    windows = find_windows(next_pickle())
+    # The storages lie back to back, so the optimiser's count too.
+    sizes = {key: size for key, _, size in filter(None, map(storage_of, references))}
+    sizes, keys = sizes | storage_sizes(windows, file), next_pickle()
     if not (
         isinstance(keys, list)
         and all(isinstance(key, str) for key in keys)

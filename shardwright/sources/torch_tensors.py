@@ -1,12 +1,15 @@
 """The tensors in the pickle of a torch state dict, as windows on named storages."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from shardwright.errors import InputError
+from shardwright.sources.ignoring import Ignoring
 from shardwright.sources.pickles import Call, Global, Persistent
 from shardwright.sources.reading import shown
 from shardwright.sources.shapes import are_counts, is_count, is_shape
+from shardwright.sources.state_dicts import choose_state_dict
 from shardwright.storage.store import File
 from shardwright.tensors import DTYPES
 
@@ -32,6 +35,8 @@ TORCH_GLOBALS = {
     *STORAGE_DTYPES,
     *NAMED_DTYPES,
 }
+REBUILDERS = ("torch._utils._rebuild", "torch._tensor._rebuild")
+LONGEST_KEY = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +52,52 @@ class Window:
     storage_bytes: int
 
 
-def windows_of(state_dict: Any, file: File) -> list[Window]:
-    match state_dict:
+def windows_of(saved: Any, file: File, ignoring: Ignoring) -> list[Window]:
+    """The model's tensors, whether they are all that was saved or lie in a dict inside it."""
+    if isinstance(saved, Call) and _entries(saved) is None:
+        raise InputError(
+            f"{shown(file.name)} holds {shown(saved.name)}, and no state dict; nothing was run. "
+            "Save `model.state_dict()`"
+        )
+    groups, seen, waiting = {}, set(), deque([("", saved)])
+    while waiting:
+        path, value = waiting.popleft()
+        entries = _entries(value)
+        if entries is None or id(value) in seen:
+            continue
+        seen.add(id(value))
+        named = {key: entry for key, entry in entries.items() if isinstance(key, str)}
+        inner = {key: entry for key, entry in named.items() if _entries(entry) is not None}
+        waiting += ((f"{path}.{key[:LONGEST_KEY]}".lstrip("."), e) for key, e in inner.items())
+        objects = {
+            k: entry for k, entry in named.items() if isinstance(entry, Call) and k not in inner
+        }
+        if any(entry.name.startswith(REBUILDERS) for entry in objects.values()):
+            groups[path] = objects
+    chosen = choose_state_dict(groups, file, ignoring)
+    return [window_of(file, name, value) for name, value in chosen.items()]
+
+
+def _entries(value: Any) -> dict[Any, Any] | None:
+    match value:
         case Call("collections.OrderedDict", (), items=entries) | (dict() as entries):
-            return [_window(file, name, value) for name, value in entries.items()]
-    raise InputError(f"{shown(file.name)} holds no state dict; save `model.state_dict()`")
+            return entries
+    return None
+
+
+def storage_of(reference: Persistent) -> tuple[str, str, int] | None:
+    """A storage's key, its dtype and its size."""
+    match reference.id:
+        case ("storage", Global(kind), str(key), _, count) | (
+            "storage",
+            Global(kind),
+            str(key),
+            _,
+            count,
+            None,
+        ) if kind in STORAGE_DTYPES and is_count(count):
+            return key, STORAGE_DTYPES[kind], count * DTYPES[STORAGE_DTYPES[kind]].itemsize
+    return None
 
 
 def storage_sizes(windows: list[Window], file: File) -> dict[str, int]:
@@ -62,7 +108,7 @@ def storage_sizes(windows: list[Window], file: File) -> dict[str, int]:
     return sizes
 
 
-def _window(file: File, name: str, value: Any) -> Window:
+def window_of(file: File, name: str, value: Any) -> Window:
     match value:
         case Call("torch._utils._rebuild_parameter", (tensor, _, _)):
             value = tensor
@@ -75,16 +121,13 @@ def _window(file: File, name: str, value: Any) -> Window:
         ) if kind in NAMED_DTYPES:
             dtype = NAMED_DTYPES[kind]
         case _:
-            raise _refusal(file, name, "is not a plain tensor; save `model.state_dict()` alone")
-    match storage:
-        case Persistent(
-            ("storage", Global(kind), str(key), _, count)
-            | ("storage", Global(kind), str(key), _, count, None)
-        ) if kind in STORAGE_DTYPES and is_count(count):
-            dtype = dtype or STORAGE_DTYPES[kind]
-            storage_bytes = count * DTYPES[STORAGE_DTYPES[kind]].itemsize
-        case _:
-            raise _refusal(file, name, "has no valid storage")
+            fault = f"is not a plain tensor, but made by {shown(getattr(value, 'name', None))}"
+            raise _refusal(file, name, f"{fault}; nothing was run. Save the weights as safetensors")
+    found = storage_of(storage) if isinstance(storage, Persistent) else None
+    if found is None:
+        raise _refusal(file, name, "has no valid storage")
+    key, storage_dtype, storage_bytes = found
+    dtype = dtype or storage_dtype
     are_numbers = is_shape(shape) and are_counts(strides) and is_count(first)
     if not are_numbers or len(shape) != len(strides):
         raise _refusal(file, name, "has no valid shape, strides or offset")

@@ -1,13 +1,14 @@
 """Opens an artifact's source again, as its manifest records it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardwright import models
 from shardwright.artifact import Manifest, Origin
 from shardwright.blocks import Model, parameters
 from shardwright.errors import InputError
 from shardwright.sources import Source, open_adapter, open_source
-from shardwright.storage import Location, open_store
+from shardwright.sources.ignoring import Ignoring
+from shardwright.storage import File, Location, open_store
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Original:
 
 
 def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts | None) -> Original:
-    place = _checked(manifest.source, at, "source", "--source")
-    source, adapter = open_source(place, manifest.config_overrides), None
+    patterns = tuple(manifest.options.get("ignore", ()))
+    files, adapter = _checked(manifest.source, at, "source", "--source"), None
+    source = open_source(at.location, manifest.config_overrides, Ignoring(patterns), files)
     if manifest.adapter and adapter_at:
-        adapter = open_adapter(_checked(manifest.adapter, adapter_at, "adapter", "--lora"))
+        files = _checked(manifest.adapter, adapter_at, "adapter", "--lora")
+        adapter = open_adapter(adapter_at.location, Ignoring(patterns), files)
     recipe = manifest.checkpoint.recipe
     model = models.describe(source, adapter)[0].padded(recipe.split, recipe.scheme.shape_multiple)
     if _shapes(model) != _shapes(manifest.model):
@@ -42,10 +45,10 @@ def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts |
     return Original(source, adapter, model)
 
 
-def _checked(origin: Origin, at: Whereabouts, what: str, option: str) -> Location:
-    """The location to open: the folder, or its one weights file, which may have rivals there."""
-    store, url = open_store(at.location), at.location.url
-    for recorded in origin.files:
+def _checked(origin: Origin, at: Whereabouts, what: str, option: str) -> list[File]:
+    """The files that the build read, as they are now. Whatever lies beside them does not count."""
+    store, url, files = open_store(at.location), at.location.url, []
+    for recorded in (file for file in origin.files if not file.side_file):
         file = store.stat(recorded.name)
         if file is None:
             raise InputError(
@@ -58,12 +61,8 @@ def _checked(origin: Origin, at: Whereabouts, what: str, option: str) -> Locatio
                 f"the {what} at {url} has changed since the build: {recorded.name!r} is another "
                 f"version. Build again, or give a copy of the original with {option} URL"
             )
-    names = [file.name for file in origin.files]
-    indexes = [name for name in names if name.endswith(".index.json")]
-    weights = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth"))]
-    if (named := indexes or weights) and not any(name.endswith("config.ini") for name in names):
-        return replace(at.location, url=store.url_of(named[0]))
-    return at.location
+        files.append(file)
+    return files
 
 
 def _shapes(model: Model) -> list[tuple[str, tuple[int, ...], bool]]:

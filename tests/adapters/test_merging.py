@@ -152,7 +152,7 @@ def test_the_adapter_is_part_of_the_id_and_the_manifest(tmp_path):
     adapted("llama", lora, target_modules=["q_proj"])
     manifest = convert_locally(folder, tmp_path / "out", lora=lora).manifest
     assert manifest.adapter.url == str(lora)
-    names = [file.name for file in manifest.adapter.files]
+    names = [file.name for file in manifest.adapter.files if not file.side_file]
     assert names == ["adapter_config.json", "adapter_model.safetensors"]
     assert blueprint_of(folder, lora=lora).id == manifest.checkpoint.id != blueprint_of(folder).id
     adapted("llama", lora, target_modules=["q_proj"], lora_alpha=33)
@@ -163,7 +163,12 @@ def test_the_adapters_tokenizer_replaces_the_sources(tmp_path):
     source, lora = tmp_path / "source", tmp_path / "lora"
     shutil.copytree(adapted("llama", lora, target_modules=["q_proj"]).folder, source)
     (source / "tokenizer.json").write_text("{}")
-    assert blueprint_of(source, lora=lora).copies.location.url == str(source)
+
+    def folder_of_tokenizer(**options):
+        copies = blueprint_of(source, lora=lora, **options).copies
+        return next(copy.location.url for copy in copies if copy.name == "tokenizer.json")
+
+    assert folder_of_tokenizer() == str(source)
     (lora / "tokenizer.json").write_text("{}")
-    assert blueprint_of(source, lora=lora).copies.location.url == str(lora)
-    assert blueprint_of(source, lora=lora, tokenizer=source).copies.location.url == str(source)
+    assert folder_of_tokenizer() == str(lora)
+    assert folder_of_tokenizer(tokenizer=source) == str(source)

@@ -89,7 +89,7 @@ def test_config_and_tokenizer_beside_the_checkpoint(checkpoint):
     (checkpoint.parent / "tokenizer.model").write_text("pieces")
     source = opened(checkpoint.parent, rope_theta=7)
     assert source.config == {"model_type": "grok1", "head_dim": 2, "rope_theta": 7}
-    assert [file.name for file in source.tokenizer_files] == ["tokenizer.model"]
+    assert [file.name for file in source.other_files] == ["tokenizer.model"]
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -32,8 +32,7 @@ def test_strays_are_left_alone(sharded):
     assert list(source.tensors) == ["a", "c", "b"]
     assert source.generation_config == {"eos_token_id": 2}
     assert names(source.files) == ["config.json", "generation_config.json", FIRST, SECOND, INDEX]
-    expected = ["cl100k_base.tiktoken", "generation_config.json", "tokenizer.json"]
-    assert names(source.tokenizer_files) == expected
+    assert names(source.other_files) == sorted([*STRAYS, "tokenizer.json", "cl100k_base.tiktoken"])
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX, SECOND, ""])
@@ -81,6 +80,27 @@ def test_a_tensor_in_two_shards(sharded):
 def test_a_listed_tensor_that_is_absent(sharded):
     save_file({"b": np.ones(1)}, sharded / SECOND)
     assert f"tensor 'c' in {SECOND!r}" in refusal(sharded)
+
+
+def test_a_shard_that_the_index_forgets(sharded):
+    write_json(sharded / INDEX, {"weight_map": {"a": FIRST}})
+    assert f"lists nothing in {SECOND!r}" in refusal(sharded)
+
+
+def test_the_shards_decide_where_a_tensor_is_as_in_transformers(sharded):
+    write_json(sharded / INDEX, {"weight_map": {"b": FIRST, "a": SECOND}})
+    assert {name: t.file.name for name, t in opened(sharded).tensors.items()} == {
+        "a": FIRST,
+        "b": SECOND,
+        "c": SECOND,
+    }
+
+
+@pytest.mark.parametrize("name", ["absent.safetensors", "pytorch_model.bin", 3, f"../{FIRST}"])
+def test_transformers_weights_that_transformers_would_not_load(sharded, name):
+    touch(sharded, "pytorch_model.bin")
+    message = refusal(sharded, transformers_weights=name)
+    assert "transformers_weights" in message or "inside the folder" in message
 
 
 @pytest.mark.parametrize("name", [f"../{FIRST}", f"x/../../{FIRST}", f"..\\{FIRST}", None])

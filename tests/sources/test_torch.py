@@ -124,7 +124,7 @@ def test_a_truncated_file(folder, is_zip, kept_bytes):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        ({"model": {"a": torch.ones(1)}, "epoch": 3}, "'model' is not a plain tensor"),
+        ({"model": {"a": torch.ones(1)}, "epoch": 3}, "no state dict"),
         ({"a": torch.ones(2)._neg_view()}, "'a' is not a plain tensor"),
         ([torch.ones(1)], "no state dict"),
         (torch.nn.Linear(1, 1), "Linear"),
@@ -173,7 +173,7 @@ HOSTILE = {
     "tuples": (b")" + b"\x85" * 50_000 + b".", "nested deeper"),
     "cycle": (b"]\x94h\x00a.", "nested deeper"),
     "doubling": (b")" + b"q\x00h\x00\x86" * 30 + b".", "not one that torch.save wrote"),
-    "tuple key": (b"})Ns.", "damaged"),
+    "tuple key": (b"})Ns.", "not one that torch.save wrote"),
     "memo": (b"Nr\xff\xff\xff\xff.", "memo entries"),
     "operations": (b"N" * 200_000, "pickle operations"),
     "bytes": (b"\x8e" + b"\xff" * 8, "truncated"),

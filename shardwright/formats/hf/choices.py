@@ -12,7 +12,7 @@ from shardwright.quantization import CompressedTensors, Scheme, Unquantized, pro
 from shardwright.tensors import FLOAT_DTYPES, FloatDType
 
 APPLICABLE = HOW_TO_RUN | {
-    *("format", "dtype", "config", "tokenizer", "lora", "quant", "exclude"),
+    *("format", "dtype", "config", "tokenizer", "lora", "ignore", "quant", "exclude"),
     "gpu",  # The folder suits whichever is named.
 }
 APPLICABLE_WITH = {
