@@ -17,7 +17,7 @@ from shardwright.tensors import Reader, Stacked, StoredTensor
 from shardwright.tensors.notes import matrices, noted
 from shardwright.tensors.scales import CACHE_SCALE
 
-REVISION = 1
+REVISION = 2
 """Raise this whenever a fix changes the statistics."""
 SEQUENCE_TOKENS = 512
 BATCH_TOKENS = 2048
@@ -100,7 +100,7 @@ def needs_calibration(model: Model, recipe: Recipe, options: Options) -> bool:
     if asked and not options.calibration:
         other = ", or --activation-scales per-token" if asked == ["--quant fp8"] else ""
         raise InputError(
-            f"{asked[0]} needs --calibration, a text or JSON Lines file like the prompts that "
+            f"{asked[0]} needs --calibration, a file of text like the prompts that "
             f"the model will see{other}"
         )
     if options.calibration and not asked:

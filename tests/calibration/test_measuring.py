@@ -2,9 +2,11 @@
 
 import json
 import tracemalloc
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from numpy.testing import assert_allclose
 
@@ -14,12 +16,13 @@ from shardwright.calibration.batches import token_batches
 from shardwright.calibration.interpreter import Interpreter
 from shardwright.calibration.measuring import Measurer
 from shardwright.graph import Emitter, embedding_graph, ending_graph, layer_graph
-from shardwright.sources import read_array
+from shardwright.runtime import Tokenizer
+from shardwright.sources import read_array, samples
 from shardwright.verification.unconverted import SourceWeights
 from tests.quantization.support import rank_tensors, write_ids
 from tests.support.families import VARIANTS, tiny_source, write_source
 from tests.support.local import blueprint_of, convert_locally
-from tests.support.tiny import token_ids
+from tests.support.tiny import VOCAB, token_ids
 
 WITH_EVERY_OPERATOR = ("gpt2", "phi3-small-longrope", "grok1", "ft-alibi-post-norm", "qwen3")
 DECODERS = [name for name in VARIANTS if not name.startswith(("bart", "mbart", "nougat"))]
@@ -75,7 +78,7 @@ def test_an_actor_can_take_over_at_any_layer(device, text):
 def test_memory_does_not_grow_with_depth(tmp_path, text):
     def peak_bytes(layers):
         source = write_source("llama", tmp_path / str(layers), num_hidden_layers=layers)
-        planned = calibration_of(source.folder, text, calibration_tokens=64)
+        planned = calibration_of(source.folder, text, calibration_tokens=128)
         measurer = Measurer(planned, token_batches(planned), "cpu")
         tracemalloc.start()
         measurer.measure(layers - 1)
@@ -86,8 +89,9 @@ def test_memory_does_not_grow_with_depth(tmp_path, text):
     assert 1 << 20 < peak_bytes(10) < 1.2 * peak_bytes(2)
 
 
-def test_an_expert_that_no_token_reached_gets_its_layers_peak(tmp_path):
-    text = write_ids(tmp_path / "one.jsonl", np.full((20, 1), 7))
+def test_an_expert_that_no_token_reached_gets_its_layers_peak(tmp_path, monkeypatch):
+    text = write_ids(tmp_path / "one.jsonl", np.full((128, 1), 7))
+    monkeypatch.setattr(samples, "LEAST_VARIETY", 1)
     options = {"quant": "smoothquant", "activation_scales": "static", "calibration": text}
     stored = rank_tensors(convert_locally(tiny_source("mixtral").folder, tmp_path, **options))
     planned = calibration_of(tiny_source("mixtral").folder, text)
@@ -111,9 +115,24 @@ def test_samples_are_cut_to_the_models_positions_and_the_budget(tmp_path):
 
 def test_samples_that_are_not_the_models_are_refused(tmp_path):
     source, text = tiny_source("llama").folder, tmp_path / "text.jsonl"
-    text.write_text(json.dumps({"input_ids": [5, 331]}))
+    text.write_text(json.dumps({"input_ids": [*range(200), 331]}))
     with pytest.raises(InputError, match="sample 1 has the token 331"):
         token_batches(calibration_of(source, text))
-    text.write_text(json.dumps({"text": "words"}))
+    text.write_text(json.dumps({"text": "many other words " * 40}))
     with pytest.raises(InputError, match=r"no tokenizer .* Give --tokenizer"):
         calibration_of(source, text)
+
+
+def test_a_long_text_is_tokenised_in_pieces_and_only_as_far_as_needed(tmp_path, monkeypatch):
+    tokenizer, prose = tokenizers.ByteLevelBPETokenizer(), " ".join(topics["types"].split() * 20)
+    tokenizer.train_from_iterator([topics["types"]], vocab_size=VOCAB, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "text").write_text(prose, "utf-8")
+    options = {"tokenizer": tmp_path / "tokenizer.json", "calibration_tokens": 48_000}
+    planned = calibration_of(tiny_source("llama").folder, tmp_path / "text", **options)
+    encode, lengths = Tokenizer.encode, []
+    monkeypatch.setattr(Tokenizer, "encode", lambda t, s: lengths.append(len(s)) or encode(t, s))
+    ids = np.concatenate(token_batches(planned), axis=None).tolist()
+    assert ids == tokenizer.encode(prose[:200_000]).ids[:48_000]
+    assert max(lengths) <= 32768
+    assert sum(lengths) <= len(tokenizer.decode(ids)) + 32768
