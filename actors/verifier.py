@@ -2,12 +2,13 @@
 
 from shardwright.actors.worker import Worker
 from shardwright.artifact import Artifact, Verification
+from shardwright.verification.gate import Gate
 from shardwright.verification.origin import Whereabouts, open_original
 
 
 class VerifierActor(Worker):
-    def verify(self, task: tuple[Artifact, Whereabouts, Whereabouts | None]) -> Verification:
+    def verify(self, task: tuple[Artifact, Whereabouts, Whereabouts | None, Gate]) -> Verification:
         from shardwright.verification.comparison import compare
 
-        artifact, source, adapter = task
-        return compare(artifact, open_original(artifact.manifest, source, adapter))
+        artifact, source, adapter, gate = task
+        return compare(artifact, open_original(artifact.manifest, source, adapter), gate)

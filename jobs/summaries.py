@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from shardwright.artifact import Limits, Manifest
+from shardwright.artifact import Limits, Manifest, Verification
 from shardwright.formats import Recipe
 from shardwright.jobs.forecast import Plan
 from shardwright.jobs.wording import printable, size_text
@@ -59,13 +59,24 @@ def manifest_text(manifest: Manifest, url: str) -> str:
         spec = manifest.engines.spec
         needs = f"{spec.builder} {spec.builder_version} for {spec.gpu.name}"
         rows.append(("", f"{needs}; {_limits_text(spec.limits)}"))
-    verified = "on the CPU, against the source; no engine was run"
+    verified = [("verified", "no")]
+    if result := manifest.verification:
+        how = "on the CPU, against the source; no engine was run"
+        verified = [("verified", agreement_text(result)), ("", how)]
     rows += [
-        ("verified", verified if manifest.verification else "no"),
+        *verified,
         *(("caveat", caveat) for caveat in manifest.caveats),
         ("manifest", f"{url}/manifest.json, made {manifest.created:%Y-%m-%d %H:%M:%S} UTC"),
     ]
     return _table(rows)
+
+
+def agreement_text(verification: Verification) -> str:
+    return (
+        f"KL divergence {verification.kl_divergence:.2g}, "
+        f"top-1 agreement {verification.top1_agreement:.1%}"
+        + (", on the given prompts" if verification.prompts == "file" else "")
+    )
 
 
 def _recipe_rows(recipe: Recipe) -> list[Row]:

@@ -12,19 +12,25 @@ from shardwright.jobs.verifying import (
     check_format,
     describe_failure,
     describe_success,
+    open_gate,
     verify_on_cluster,
 )
 from shardwright.jobs.wording import printable
+from shardwright.options import Options, checked
 from shardwright.storage import locate
 from shardwright.verification.checksums import damaged_files
+from shardwright.verification.gate import Gate
 from shardwright.verification.origin import Original, Whereabouts, open_original
 from shardwright.verification.references import reference_name
+from shardwright.verification.tolerances import DEFAULT_MAX_KL
 
 
 def verify(
     dest: str,
     *,
     report: Path | None = None,
+    max_kl: float = DEFAULT_MAX_KL,
+    prompts: str | None = None,
     source: str | None = None,
     lora: str | None = None,
     address: str | None = None,
@@ -39,6 +45,8 @@ def verify(
     Args:
         dest: The artifact, or a folder that pull made of it.
         report: An HTML file to write the result to, pass or fail.
+        max_kl: The most KL divergence from the source that passes, in nats.
+        prompts: A file of the text that KL is measured on: text, JSON, CSV or Parquet.
         source: Where the source is now, if it has moved or been copied since the build.
         lora: The same for the adapter that was merged.
         address: A Ray cluster to run the comparison on. By default it runs in this process.
@@ -55,11 +63,14 @@ def verify(
 
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise InputError(f"--report: {report} should name a file in a folder that exists")
+    reach = {"source_endpoint": source_endpoint, "source_profile": source_profile}
+    options = checked(Options, {"verify": True, "max_kl": max_kl, "prompts": prompts} | reach)
     artifact = open_artifact(locate(dest, dest_endpoint, dest_profile))
     manifest = artifact.manifest
     check_format(manifest.checkpoint.recipe.format)
     if lora and not manifest.adapter:
         raise InputError("no adapter was merged into this artifact: leave out --lora")
+    gate = open_gate(artifact, options)
     source_at = whereabouts(manifest.source.url, source)
     adapter_at = whereabouts(manifest.adapter.url, lora) if manifest.adapter else None
     original = open_original(manifest, source_at, adapter_at)
@@ -75,9 +86,9 @@ def verify(
             from shardwright.jobs import cluster
 
             with cluster.connected(address), step("verify"):
-                result = verify_on_cluster(artifact, source_at, adapter_at, timeout)
+                result = verify_on_cluster(artifact, source_at, adapter_at, gate, timeout)
         else:
-            result = _in_this_process(artifact, original)
+            result = _in_this_process(artifact, original, gate)
         faults = [] if result.passed else [describe_failure(result)]
     if report:
         _write_report(report, artifact, result, faults)
@@ -86,13 +97,13 @@ def verify(
     print(printable(describe_success(result)))
 
 
-def _in_this_process(artifact: Artifact, original: Original) -> Verification:
+def _in_this_process(artifact: Artifact, original: Original, gate: Gate) -> Verification:
     from shardwright.verification.comparison import compare
 
     size = sum(file.size for file in artifact.manifest.checkpoint.files)
     pieces = sum(len(stack.layers) + 2 for stack in artifact.manifest.model.stacks)
     with step("verify", size) as advance:
-        return compare(artifact, original, lambda: advance(size // pieces))
+        return compare(artifact, original, gate, lambda: advance(size // pieces))
 
 
 def _write_report(

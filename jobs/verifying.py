@@ -1,9 +1,13 @@
 """The verify step: an actor holds an artifact against its source, and the result in words."""
 
+from functools import partial
+
 from shardwright.artifact import Artifact, Manifest, Verification
 from shardwright.errors import InputError
+from shardwright.jobs.summaries import agreement_text
 from shardwright.options import Options
 from shardwright.planning import Described
+from shardwright.verification.gate import PROMPT_TOKENS, Gate, prompt_samples
 from shardwright.verification.origin import Whereabouts, open_original
 from shardwright.verification.references import reference_name
 from shardwright.verification.tolerances import first_fault
@@ -22,6 +26,24 @@ def check_can_verify(subject: Described | Artifact, options: Options) -> None:
         reference_name(open_original(manifest, *recorded_inputs(manifest, options)).source)
 
 
+def open_gate(subject: Described | Artifact, options: Options) -> Gate:
+    """Tokenises `--prompts`, so that a bad file is refused before any work."""
+    samples = prompt_samples(options)
+    if not samples:
+        return Gate(options.max_kl)
+    from shardwright.runtime import Tokenizer
+    from shardwright.runtime.sample_ids import sample_ids
+
+    if isinstance(subject, Described):
+        model, copies = subject.model, subject.tokenizer
+        tokenizer = partial(Tokenizer.of_files, copies.location, copies.files)
+    else:
+        model, tokenizer = subject.manifest.model, partial(Tokenizer.of, subject)
+    vocab_size = min(stack.vocab_size for stack in model.stacks)
+    sequences = sample_ids(samples, tokenizer, PROMPT_TOKENS, vocab_size, "--prompts")
+    return Gate(options.max_kl, tuple(tuple(ids.tolist()) for ids in sequences))
+
+
 def check_format(name: str) -> None:
     if name == "fastertransformer":
         raise InputError(
@@ -37,7 +59,7 @@ def recorded_inputs(manifest: Manifest, options: Options) -> tuple[Whereabouts, 
 
 
 def verify_on_cluster(
-    artifact: Artifact, source: Whereabouts, adapter: Whereabouts | None, timeout: float
+    artifact: Artifact, source: Whereabouts, adapter: Whereabouts | None, gate: Gate, timeout: float
 ) -> Verification:
     """Ray must be connected. The manifest need not be published."""
     import ray
@@ -51,31 +73,24 @@ def verify_on_cluster(
     free = int(ray.available_resources().get("CPU", 0))
     largest = int(max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]))
     cpus = max(min(free, largest, MOST_CPUS), 1)
-    demand = Demand("verify", verification_bytes(artifact.manifest), cpus)
+    demand = Demand("verify", verification_bytes(artifact.manifest, gate), cpus)
     locations = (artifact.location, *(at.location for at in (source, adapter) if at))
     with Pool(VerifierActor, (), demand, timeout=timeout, locations=locations) as pool:
-        return pool.call("verify", (artifact, source, adapter))
+        return pool.call("verify", (artifact, source, adapter, gate))
 
 
 def describe_failure(verification: Verification) -> str:
     fault = first_fault(verification.pieces, verification.kl_divergence, verification.tolerances)
-    return f"{fault} ({_agreement(verification)})"
+    return f"{fault} ({agreement_text(verification)})"
 
 
 def describe_success(verification: Verification) -> str:
-    lengths = ", ".join(map(str, verification.prompt_lengths))
+    lengths = verification.prompt_lengths
     lines = [
-        f"verified against {verification.reference}: {_agreement(verification)}",
-        f"prompts: {verification.prompts}, of {lengths} tokens",
+        f"verified against {verification.reference}: {agreement_text(verification)}",
+        f"prompts: {verification.prompts}, {len(lengths)} with {sum(lengths):,} tokens in all",
         *(f"crossed: the {threshold}" for threshold in verification.crossed),
         *(f"not crossed: the {threshold}" for threshold in verification.not_crossed),
         "the checkpoint and the graphs were run on the CPU; no engine was run",
     ]
     return "\n".join(lines)
-
-
-def _agreement(verification: Verification) -> str:
-    return (
-        f"KL divergence {verification.kl_divergence:.2g}, "
-        f"top-1 agreement {verification.top1_agreement:.1%}"
-    )

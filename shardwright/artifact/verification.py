@@ -13,6 +13,10 @@ class Tolerances(Record):
     quantized_error: float
     own_error: float
     kl_divergence: float
+    """The limit that applied: `max_kl`, or the scheme's own where that is lower."""
+    max_kl: float | None = None
+    dtype: str | None = None
+    """Whose range the activations must keep to."""
 
 
 class TensorError(Record):
@@ -20,6 +24,15 @@ class TensorError(Record):
 
     tensor: str
     error: float
+    small_peak: float | None = None
+    """The matrix's largest magnitude, if it is so small that float16 loses precision."""
+
+
+class Peak(Record):
+    """The largest magnitude among a piece's activations, with the stored weights."""
+
+    activation: str
+    magnitude: float
 
 
 class PieceErrors(Record):
@@ -34,16 +47,22 @@ class PieceErrors(Record):
     """With the stored weights, on the source's input to the piece: the mean."""
     accumulated_error: float
     """With the stored weights from the tokens on: the mean."""
+    peak: Peak | None = None
 
 
 class Verification(Record):
     """A check on the CPU proves the checkpoint and the graphs. It runs no engine."""
 
     passed: bool
+    revision: int = 0
+    """Of the checks. 0 had no `max_kl` and no check of the activations' range."""
     engines_run: bool = False
     reference: str
     """The package that ran the source, and its version."""
-    prompts: Literal["text", "seeded ids"]
+    prompts: Literal["text", "seeded ids", "file"]
+    """What the KL divergence and the top-1 agreement were measured on."""
+    prompts_id: str | None = None
+    """Stands for the token ids that a `--prompts` file gave."""
     prompt_lengths: tuple[int, ...]
     crossed: tuple[str, ...]
     """The windows and RoPE thresholds that a prompt went past."""

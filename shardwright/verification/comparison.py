@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.metadata import version
 from itertools import pairwise
 from typing import Any
 
@@ -12,17 +11,20 @@ import numpy as np
 from shardwright.artifact import Artifact, Verification
 from shardwright.artifact.verification import PieceErrors
 from shardwright.blocks import Layer, Stack
+from shardwright.graph import Emitter, Graph, embedding_graph, ending_graph, layer_graph
 from shardwright.runtime import Pieces
 from shardwright.runtime.backend import Tensors
 from shardwright.runtime.pieces import Piece
 from shardwright.tensors import Array
-from shardwright.verification.measures import centred, kl_divergences, token_errors, worst_token
+from shardwright.verification.gate import Gate
+from shardwright.verification.measures import agreement, centred, token_errors, worst_token
 from shardwright.verification.origin import Original
-from shardwright.verification.prompts import PASS_TOKENS, SHORT_TOKENS, make_prompts
+from shardwright.verification.prompts import PASS_TOKENS, make_prompts
+from shardwright.verification.ranges import Peaks
 from shardwright.verification.references import Reference, open_references, reference_name
 from shardwright.verification.stored import StoredValues
-from shardwright.verification.tolerances import first_fault, tolerances_for
 from shardwright.verification.unconverted import TensorCache, Unconverted
+from shardwright.verification.watched import watched_piece
 
 
 @dataclass
@@ -35,13 +37,16 @@ class Flow:
 
 
 def compare(
-    artifact: Artifact, original: Original, piece_done: Callable[[], None] = lambda: None
+    artifact: Artifact,
+    original: Original,
+    gate: Gate,
+    piece_done: Callable[[], None] = lambda: None,
 ) -> Verification:
     manifest, cache = artifact.manifest, TensorCache()
     model = manifest.model
     references = open_references(original.source, original.adapter, cache)
     unconverted = Unconverted(artifact.location, manifest, original.model, cache)
-    prompts = make_prompts(artifact, original.source.config)
+    prompts = make_prompts(artifact, original.source.config, gate.prompts)
     expected: list[Any] = prompts.given_states(model)
     found = expected
     pieces: list[PieceErrors] = []
@@ -49,31 +54,13 @@ def compare(
         batches = prompts.for_stack(model, stack)
         theirs, ours = (list(map(Flow, batches, side)) for side in (expected, found))
         walk = _Walk(stack, reference, artifact, unconverted, theirs, ours)
-        for piece in walk.pieces():
+        for piece in walk.pieces(prompts.logit_positions()):
             pieces.append(piece)
             cache.clear()
             piece_done()
         expected, found = ([flow.states for flow in side] for side in (theirs, ours))
-    our_logits, their_logits = (
-        np.concatenate([np.concatenate(logits) for logits in side]) for side in (found, expected)
-    )
-    kl = float(kl_divergences(our_logits, their_logits).mean())
-    tolerances, package = (
-        tolerances_for(manifest.checkpoint.recipe),
-        reference_name(original.source),
-    )
-    return Verification(
-        passed=first_fault(pieces, kl, tolerances) is None,
-        reference=f"{package} {version(package)}",
-        prompts="text" if prompts.is_text else "seeded ids",
-        prompt_lengths=tuple(len(row) for ids in prompts.batches for row in ids),
-        crossed=prompts.crossed,
-        not_crossed=prompts.not_crossed,
-        kl_divergence=kl,
-        top1_agreement=float(np.mean(our_logits.argmax(-1) == their_logits.argmax(-1))),
-        tolerances=tolerances,
-        pieces=tuple(pieces),
-    )
+    measured = agreement(prompts.scored(list(zip(found, expected, strict=True))))
+    return gate.verdict(manifest, reference_name(original.source), prompts, pieces, measured)
 
 
 class _Walk:
@@ -89,37 +76,53 @@ class _Walk:
         ours: list[Flow],
     ) -> None:
         self._stack, self._reference, self._theirs, self._ours = stack, reference, theirs, ours
-        self._published, self._exact = Pieces(artifact, stack), Pieces(unconverted, stack)
+        self._artifact, self._exact = artifact, Pieces(unconverted, stack)
+        ranks = artifact.manifest.checkpoint.recipe.split.ranks()
+        self._stage_of_layer = {n: r.pp_rank for r in ranks for n in r.layers(len(stack.layers))}
         self._stored = StoredValues(artifact, unconverted, stack)
 
-    def pieces(self) -> Iterator[PieceErrors]:
+    def pieces(self, logit_positions: list[slice]) -> Iterator[PieceErrors]:
         yield self._embedding()
         yield from map(self._layer, range(len(self._stack.layers)))
-        yield self._ending()
+        yield self._ending(logit_positions)
 
     def _embedding(self) -> PieceErrors:
         expected = [self._reference.embedding(flow.ids) for flow in self._theirs]
-        return self._measure("embedding", self._stack.embedding, Pieces.embedding, expected)
+        load = self._loader(0, embedding_graph)
+        return self._measure(
+            "embedding", self._stack.embedding, self._exact.embedding, load, expected
+        )
 
     def _layer(self, index: int) -> PieceErrors:
         expected = [
             self._reference.layer(index, flow.ids, flow.states, flow.encoder_states)
             for flow in self._theirs
         ]
-        load = partial(Pieces.layer, index=index)
-        return self._measure(f"layer {index}", self._stack.layers[index], load, expected)
+        exact = partial(self._exact.layer, index)
+        load = self._loader(index, partial(layer_graph, index=index))
+        return self._measure(f"layer {index}", self._stack.layers[index], exact, load, expected)
 
-    def _ending(self) -> PieceErrors:
+    def _ending(self, logit_positions: list[slice]) -> PieceErrors:
         if self._stack.head:
-            # A long prompt's logits would take gigabytes, and its end is what it is there for.
-            for flow in (*self._theirs, *self._ours):
-                flow.ids, flow.states = flow.ids[:, -SHORT_TOKENS:], flow.states[:, -SHORT_TOKENS:]
+            for flow, kept in zip((*self._theirs, *self._ours), logit_positions * 2, strict=True):
+                flow.ids, flow.states = flow.ids[:, kept], flow.states[:, kept]
         expected = [self._reference.ending(flow.states) for flow in self._theirs]
         blocks = self._stack.final_norm, self._stack.head
-        return self._measure("ending", blocks, Pieces.ending, expected)
+        load = self._loader(len(self._stack.layers) - 1, ending_graph)
+        return self._measure("ending", blocks, self._exact.ending, load, expected)
+
+    def _loader(self, layer: int, graph: Callable[[Emitter], Graph]) -> Callable[[Peaks], Piece]:
+        """For a published piece of that layer's stage."""
+        stage = self._stage_of_layer[layer]
+        return partial(watched_piece, self._artifact, self._stack, stage, graph)
 
     def _measure(
-        self, name: str, blocks: object, load: Callable[[Pieces], Piece], expected: list[Array]
+        self,
+        name: str,
+        blocks: object,
+        load_exact: Callable[[], Piece],
+        load_published: Callable[[Peaks], Piece],
+        expected: list[Array],
     ) -> PieceErrors:
         layer = blocks if isinstance(blocks, Layer) else None
         is_logits = name == "ending" and self._stack.head is not None
@@ -142,8 +145,8 @@ class _Walk:
             return errors((run(piece, flow) for flow in self._theirs), layer is not None)
 
         worst_float, worst_quantized = self._stored.worst(blocks)
-        graph = own_errors(load(self._exact))
-        published = load(self._published)
+        graph = own_errors(load_exact())
+        published = load_published(peaks := Peaks())
         own, outputs = own_errors(published), [run(published, flow) for flow in self._ours]
         accumulated = errors(outputs, of_update=False)
         for flow, states in zip((*self._theirs, *self._ours), (*expected, *outputs), strict=True):
@@ -155,6 +158,7 @@ class _Walk:
             worst_quantized=worst_quantized,
             own_error=float(own.mean()),
             accumulated_error=float(accumulated.mean()),
+            peak=peaks.largest,
         )
 
 

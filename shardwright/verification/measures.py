@@ -1,5 +1,8 @@
 """Distances between the source's values and the artifact's."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 
 from shardwright.tensors import Array
@@ -10,7 +13,12 @@ BANNED_LOGIT = -1e30
 LEAST_UPDATE = 0.02
 """Of a layer's output. Below it, the residual's rounding would pose as the layer's error."""
 LEAST_PEAK = 2**-8
-"""Of a row of weights. Smaller rows have float16 scales that are subnormal."""
+"""Of a row among larger ones. Smaller rows have float16 scales that are subnormal."""
+
+
+class Agreement(NamedTuple):
+    kl_divergence: float
+    top1: float
 
 
 def bounded(errors: Array) -> Array:
@@ -32,11 +40,20 @@ def worst_token(errors: Array, is_routed: bool) -> float:
     return float(np.quantile(errors, 0.99 if is_routed else 1, method="lower"))
 
 
-def stored_error(found: Array, expected: Array, least_peaks: Array | float = LEAST_PEAK) -> float:
-    """The largest error over its row's largest magnitude, which rounding bounds for any weights."""
+def row_errors(found: Array, expected: Array) -> Array:
+    """`[2, rows]`: each row's largest error, and its largest magnitude."""
     found, expected = found.astype(np.float32, copy=False), expected.astype(np.float32, copy=False)
-    peaks = np.maximum(np.abs(expected).max(-1), least_peaks)
-    return float(bounded(np.abs(found - expected).max(-1) / peaks).max())
+    return np.stack([np.abs(found - expected).max(-1), np.abs(expected).max(-1)]).reshape(2, -1)
+
+
+def stored_error(errors: Array, peaks: Array, least_peaks: Array | float = 0) -> float:
+    """The largest of a matrix's `row_errors` over its row's peak, which rounding bounds.
+
+    A dead row may be lost beside larger ones. A matrix that is small throughout may not.
+    """
+    least = min(LEAST_PEAK, max(peaks.max(), np.finfo(np.float32).tiny))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(bounded(errors / np.maximum(peaks, np.maximum(least_peaks, least))).max())
 
 
 def log_probabilities(logits: Array) -> Array:
@@ -52,6 +69,15 @@ def kl_divergences(found: Array, expected: Array) -> Array:
         ours, theirs = map(log_probabilities, pair)
         divergences.append(np.exp(theirs) @ (theirs - ours))
     return bounded(np.maximum(divergences, 0))
+
+
+def agreement(logits: Iterable[tuple[Array, Array]]) -> Agreement:
+    """Over all positions of the artifact's and the source's logits, a batch at a time."""
+    divergences, matches = [], []
+    for found, expected in logits:
+        divergences.append(kl_divergences(found, expected))
+        matches.append((found.argmax(-1) == expected.argmax(-1)).ravel())
+    return Agreement(*(float(np.concatenate(each).mean()) for each in (divergences, matches)))
 
 
 def centred(logits: Array, expected: Array) -> Array:

@@ -4,7 +4,8 @@ from math import prod
 
 from shardwright.artifact import Manifest
 from shardwright.blocks import Split, Stack, parameters
-from shardwright.verification.prompts import PASS_TOKENS, SHORT_TOKENS, prompt_lengths
+from shardwright.verification.gate import Gate
+from shardwright.verification.prompts import GIVEN_TOKENS, PASS_TOKENS, SHORT_TOKENS, prompt_lengths
 
 LIBRARY_BYTES = 1 << 30
 WEIGHT_COPIES = 3
@@ -13,11 +14,12 @@ LOGIT_COPIES = 8
 STATE_COPIES = 8
 
 
-def verification_bytes(manifest: Manifest) -> int:
+def verification_bytes(manifest: Manifest, gate: Gate) -> int:
     """It follows from the largest piece, and not from the number of layers."""
     split, (_, tokens) = manifest.checkpoint.recipe.split, prompt_lengths(manifest, {})
+    given = sum(map(len, gate.prompts))
     floats = max(
-        WEIGHT_COPIES * _largest_piece(stack, split) + _activations(stack, tokens)
+        WEIGHT_COPIES * _largest_piece(stack, split) + _activations(stack, tokens, given)
         for stack in manifest.model.stacks
     )
     return LIBRARY_BYTES + 4 * floats
@@ -29,9 +31,10 @@ def _largest_piece(stack: Stack, split: Split) -> int:
     return split.tp * max(sum(prod(p.weight.shape) for p in parameters(x)) for x in pieces)
 
 
-def _activations(stack: Stack, tokens: int) -> int:
+def _activations(stack: Stack, tokens: int, given: int) -> int:
     layer = stack.layers[0]
     by_token = STATE_COPIES * stack.hidden_size + 4 * layer.mlp.width
     scores = 2 * tokens + 3 * PASS_TOKENS * layer.attention.heads
-    logits = LOGIT_COPIES * 3 * SHORT_TOKENS * stack.vocab_size
-    return (tokens + 2 * SHORT_TOKENS) * (by_token + scores) + logits
+    # Both sides' logits are kept for all given prompts, and the other copies for one batch.
+    logits = LOGIT_COPIES * max(3 * SHORT_TOKENS, min(given, GIVEN_TOKENS)) + 2 * given
+    return (tokens + 2 * SHORT_TOKENS + given) * (by_token + scores) + logits * stack.vocab_size

@@ -1,7 +1,8 @@
 """The token ids that both sides are run on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -9,9 +10,14 @@ from shardwright.artifact import Artifact, Manifest
 from shardwright.blocks import LongRope, Model, Stack
 from shardwright.errors import InputError
 from shardwright.runtime import Tokenizer
+from shardwright.runtime.sample_ids import batched
 from shardwright.tensors import Array
 
+Item = TypeVar("Item")
+
 SHORT_TOKENS = 128
+GIVEN_TOKENS = 512
+"""The most in one sequence, and in one batch, of `--prompts`."""
 PAST_THRESHOLD = 32
 PASS_TOKENS = 256
 GIVEN_STATES = 48
@@ -38,12 +44,26 @@ PASSAGES = (
 
 @dataclass(frozen=True)
 class Prompts:
-    """Each batch is `[rows, tokens]`. An encoder-decoder's decoder is given it shifted by one."""
+    """Each batch is `[rows, tokens]`. An encoder-decoder's decoder is given it shifted by one.
+
+    The last `given` batches come from `--prompts`. The built-in ones are run all the same, since
+    they cross the thresholds.
+    """
 
     batches: tuple[Array, ...]
-    is_text: bool
+    given: int
+    kind: Literal["text", "seeded ids", "file"]
     crossed: tuple[str, ...]
     not_crossed: tuple[str, ...]
+
+    def scored(self, by_batch: Sequence[Item]) -> Sequence[Item]:
+        """Those that the KL divergence and the top-1 agreement are measured on."""
+        return by_batch[-self.given :] if self.given else by_batch
+
+    def logit_positions(self) -> list[slice]:
+        """By batch. A long built-in prompt is there for its end, and all logits take gigabytes."""
+        built_in = len(self.batches) - self.given
+        return [slice(-SHORT_TOKENS, None)] * built_in + [slice(None)] * self.given
 
     def for_stack(self, model: Model, stack: Stack) -> list[Array]:
         start = model.tokens.decoder_start
@@ -60,8 +80,10 @@ class Prompts:
         return [random.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def make_prompts(artifact: Artifact, config: dict[str, Any]) -> Prompts:
-    """`config` is the source's."""
+def make_prompts(
+    artifact: Artifact, config: dict[str, Any], given: Sequence[Sequence[int]] = ()
+) -> Prompts:
+    """`config` is the source's, and `given` are the gate's prompts."""
     manifest, texts = artifact.manifest, _passage_ids(artifact)
     model = manifest.model
     vocab_size = min(stack.vocab_size for stack in model.stacks)
@@ -79,15 +101,15 @@ def make_prompts(artifact: Artifact, config: dict[str, Any]) -> Prompts:
     found = _thresholds(model.decoder, config)
     crossed = tuple(f"{name} of {length}" for name, length in found if length < long)
     not_crossed = tuple(f"{name} of {length}" for name, length in found if length >= long)
-    return Prompts(batches, is_text, crossed, not_crossed)
+    length = min(GIVEN_TOKENS, _longest_sequence(manifest))
+    own = batched((np.array(ids, np.int32) for ids in given), length, GIVEN_TOKENS)
+    kind: Any = "file" if own else "text" if is_text else "seeded ids"
+    return Prompts((*batches, *own), len(own), kind, crossed, not_crossed)
 
 
 def prompt_lengths(manifest: Manifest, config: dict[str, Any]) -> tuple[int, int]:
     """Of the short prompts, and of the longest. LongRoPE has to be tried on both of its sides."""
-    limit = manifest.options.get("max_seq_len") or DEFAULT_MAX_SEQ_LEN
-    if manifest.engines:
-        limit = manifest.engines.spec.limits.max_seq_len
-    limit = min(limit, *(stack.max_positions for stack in manifest.model.stacks))
+    limit = _longest_sequence(manifest)
     short, decoder = min(SHORT_TOKENS, limit), manifest.model.decoder
     past = [n + PAST_THRESHOLD for _, n in _thresholds(decoder, config) if n < limit]
     long = min(max([short, *past]), limit)
@@ -95,6 +117,13 @@ def prompt_lengths(manifest: Manifest, config: dict[str, Any]) -> tuple[int, int
     if rotary and isinstance(rotary.scaling, LongRope):
         short = min(short, rotary.scaling.original_positions)
     return short, long
+
+
+def _longest_sequence(manifest: Manifest) -> int:
+    limit = manifest.options.get("max_seq_len") or DEFAULT_MAX_SEQ_LEN
+    if manifest.engines:
+        limit = manifest.engines.spec.limits.max_seq_len
+    return min(limit, *(stack.max_positions for stack in manifest.model.stacks))
 
 
 def _passage_ids(artifact: Artifact) -> list[list[int]]:

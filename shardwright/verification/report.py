@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jinja2
 
 from shardwright.artifact import Manifest, Verification
+from shardwright.verification.ranges import largest_value
 from shardwright.verification.tolerances import piece_fault
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 880, 12, 280
@@ -28,11 +29,17 @@ table { border-collapse: collapse; }
 th, td { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid #ddd; }
 td, p { overflow-wrap: anywhere; }
 .passed { color: #007a59; } .failed { color: #b3261e; }
+.lead { font-size: 1.3em; }
 .bar { height: .8em; background: #0072b2; }
 svg text { font-size: 12px; fill: #555; }
 </style>
 {% set outcome = 'failed' if faults else 'passed' %}
 <h1 class="{{ outcome }}">Verification {{ outcome }}</h1>
+{% if result %}
+<p class="lead">KL divergence <b>{{ result.kl_divergence|figure }}</b> nats
+(limit {{ result.tolerances.kl_divergence|figure }}),
+top-1 agreement <b>{{ '%.1f'|format(100 * result.top1_agreement) }}%</b></p>
+{% endif %}
 {% for fault in faults %}<p class="failed">{{ fault }}</p>{% endfor %}
 <table>
 <tr><th>Artifact<td>{{ url }}, checkpoint {{ manifest.checkpoint.id }}
@@ -43,10 +50,8 @@ quantisation {{ recipe.scheme.name }}, tp {{ recipe.split.tp }}, pp {{ recipe.sp
 <tr><th>Engines<td>not run: this check covers the checkpoint and the graphs, on the CPU
 </table>
 {% if result %}{% set limits = result.tolerances %}
-<h2>Agreement</h2>
+<h2>What was compared</h2>
 <table>
-<tr><th>KL divergence<td>{{ result.kl_divergence|figure }} (limit {{ limits.kl_divergence|figure }})
-<tr><th>Top-1 agreement<td>{{ '%.1f'|format(100 * result.top1_agreement) }}%
 <tr><th>Reference<td>{{ result.reference }}
 <tr><th>Prompts<td>{{ result.prompts }}, of {{ result.prompt_lengths|join(', ') }} tokens
 {% if result.crossed %}<tr><th>Crossed<td>{{ result.crossed|join(', ') }}{% endif %}
@@ -72,9 +77,10 @@ quantisation {{ recipe.scheme.name }}, tp {{ recipe.split.tp }}, pp {{ recipe.sp
 <text x="{{ right }}" y="330" text-anchor="end">dashed: limits</text>
 </svg>
 <table>
-<tr><th>Piece<th>Graph<th>Floats<th>Quantised<th>Own<th>Accumulated
+<tr><th>Piece<th>Graph<th>Floats<th>Quantised<th>Own<th>Accumulated<th>Largest activation
 <tr><td>limit<td>{{ limits.graph_error|figure }}<td>{{ limits.float_error|figure }}
 <td>{{ limits.quantized_error|figure }}<td>{{ limits.own_error|figure }}<td>
+<td>{{ largest_value(recipe.dtype)|figure }}
 {% for piece in result.pieces %}
 <tr{% if piece_fault(piece, limits) %} class="failed"{% endif %}><td>{{ piece.name }}
 <td>{{ piece.graph_error|figure }}
@@ -82,6 +88,8 @@ quantisation {{ recipe.scheme.name }}, tp {{ recipe.split.tp }}, pp {{ recipe.sp
 {% if worst %}<td title="{{ worst.tensor }}">{{ worst.error|figure }}{% else %}<td>{% endif %}
 {% endfor %}
 <td>{{ piece.own_error|figure }}<td>{{ piece.accumulated_error|figure }}
+{% if piece.peak %}<td title="{{ piece.peak.activation }}">{{ piece.peak.magnitude|figure }}
+{% else %}<td>{% endif %}
 {% endfor %}
 </table>
 {% endif %}
@@ -112,6 +120,7 @@ def report_page(
         result=result,
         faults=faults,
         piece_fault=piece_fault,
+        largest_value=largest_value,
         plot=result and _plot(result),
         left=LEFT,
         right=RIGHT,

@@ -12,7 +12,7 @@ from shardwright.formats.trtllm import RankWeights
 from shardwright.quantization import LoadedWeight
 from shardwright.quantization.loaded import LARGEST_CODE
 from shardwright.tensors import Array, Expr, Fill, Reader
-from shardwright.verification.measures import LEAST_PEAK, stored_error
+from shardwright.verification.measures import LEAST_PEAK, row_errors, stored_error
 from shardwright.verification.unconverted import SourceWeights, Unconverted
 
 BLOCK_ELEMENTS = 1 << 20
@@ -35,6 +35,7 @@ class StoredValues:
         quantized: list[TensorError] = []
         for rank, stored, source in self._ranks:
             smoothers = _folded_smoothers(stored, source, paths)
+            cuts = _fused_cuts(stored.shard)
             for parameter in (p for p in parameters(stored.shard) if p.path in paths):
                 for suffix, expert, loaded in _tensors(stored, parameter):
                     expected = source.expression(parameter, suffix, expert)
@@ -43,11 +44,15 @@ class StoredValues:
                         smoother = 1.0
                         if stored.recipe.has_bias_elsewhere(parameter, rank):
                             expected = Fill(expected.shape)
-                    error = _error(loaded, expected, smoother, self._read)
+                    rows = _row_errors(loaded, expected, smoother, self._read)
+                    if suffix == "bias":
+                        # A bias is added to far larger values, so a tiny one may be lost.
+                        rows[2] = LEAST_PEAK
                     of_expert = "" if expert is None else f", its expert {expert}"
                     name = f"{parameter.path}.{suffix} (rank {rank.index}{of_expert})"
                     errors = floats if loaded.scales is None else quantized
-                    errors.append(TensorError(tensor=name, error=error))
+                    parts = np.split(rows, cuts.get(parameter.path, []), axis=1)
+                    errors += [_tensor_error(name, part) for part in parts if part.size]
         by_error = attrgetter("error")
         return max(floats, key=by_error, default=None), max(quantized, key=by_error, default=None)
 
@@ -86,26 +91,47 @@ def _folded_smoothers(
     return smoothers
 
 
-def _error(loaded: LoadedWeight, expected: Expr, smoother: Array | float, read: Reader) -> float:
-    """A matrix is compared as it was rounded, with its inputs rescaled."""
+def _fused_cuts(shard: Stack) -> dict[str, list[int]]:
+    """By path: the rows at which another of the source's matrices starts."""
+    cuts = {}
+    for layer in shard.layers:
+        for attention in filter(None, (layer.attention, layer.cross_attention)):
+            heads = attention.heads, attention.heads + attention.kv_heads
+            cuts[attention.qkv.path] = [count * attention.head_size for count in heads]
+        if layer.mlp.kind == "experts" or layer.mlp.gating == "fused":
+            cuts[layer.mlp.fc.path] = [layer.mlp.width]
+    return cuts
+
+
+def _tensor_error(name: str, rows: Array) -> TensorError:
+    peak = float(rows[1:].max())
+    small_peak = peak if 0 < peak < LEAST_PEAK else None
+    return TensorError(tensor=name, error=stored_error(*rows), small_peak=small_peak)
+
+
+def _row_errors(
+    loaded: LoadedWeight, expected: Expr, smoother: Array | float, read: Reader
+) -> Array:
+    """`[3, rows]`, as `stored_error` takes them. A matrix is compared with its inputs rescaled."""
     if len(expected.shape) == 1:
-        return stored_error(loaded.values.astype(np.float32) * smoother, expected.evaluate(read))
+        found = row_errors(loaded.values.astype(np.float32) * smoother, expected.evaluate(read))
+        return np.vstack([found, [0]])
     if loaded.input_multipliers is not None:
         smoother = smoother / loaded.input_multipliers.astype(np.float32)
     rows, step = expected.shape[0], max(BLOCK_ELEMENTS // expected.shape[1], 1)
     blocks = (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-    return max(
-        stored_error(
+    by_block = [
+        row_errors(
             loaded.floats(block),
             expected.slice(0, block.start, block.stop).evaluate(read).astype(np.float32) * smoother,
-            _least_peaks(loaded, block),
         )
         for block in blocks
-    )
+    ]
+    return np.vstack([np.hstack(by_block), np.broadcast_to(_least_peaks(loaded), rows)])
 
 
-def _least_peaks(loaded: LoadedWeight, rows: slice) -> Array | float:
+def _least_peaks(loaded: LoadedWeight) -> Array | float:
     """SmoothQuant's scales cover more than a rank's row, and bound its error by their own range."""
     if loaded.scales is None or not loaded.input_rounding or loaded.input_rounding.code != "int8":
-        return LEAST_PEAK
-    return np.maximum(loaded.scales[rows] * LARGEST_CODE["int8"], LEAST_PEAK)
+        return 0
+    return loaded.scales * LARGEST_CODE["int8"]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from shardwright.artifact.verification import PieceErrors, Tolerances
 from shardwright.formats import Recipe
+from shardwright.options import Options
+from shardwright.verification.ranges import range_fault
 
 
 class Allowance(NamedTuple):
@@ -15,6 +17,7 @@ class Allowance(NamedTuple):
     kl_divergence: float
 
 
+DEFAULT_MAX_KL: float = Options().max_kl
 GRAPH_ERROR = 1e-3
 """Both sides run the same float32 weights, so this holds for every dtype and scheme."""
 
@@ -42,8 +45,8 @@ ALLOWANCES |= {
 }
 
 
-def tolerances_for(recipe: Recipe) -> Tolerances:
-    """The sum of the allowances that apply."""
+def tolerances_for(recipe: Recipe, max_kl: float = DEFAULT_MAX_KL) -> Tolerances:
+    """The sum of the allowances that apply. A `max_kl` above the default is the only KL limit."""
     dtype = ALLOWANCES[recipe.dtype]
     cache = ALLOWANCES[f"{recipe.kv_cache} cache" if recipe.kv_cache else "none"]
     total = Allowance(*map(sum, zip(dtype, ALLOWANCES[recipe.scheme.name], cache, strict=True)))
@@ -52,7 +55,9 @@ def tolerances_for(recipe: Recipe) -> Tolerances:
         float_error=dtype.stored,
         quantized_error=total.stored,
         own_error=total.own_error,
-        kl_divergence=total.kl_divergence,
+        kl_divergence=max_kl if max_kl > DEFAULT_MAX_KL else min(max_kl, total.kl_divergence),
+        max_kl=max_kl,
+        dtype=recipe.dtype,
     )
 
 
@@ -62,12 +67,20 @@ def piece_fault(piece: PieceErrors, limits: Tolerances) -> str | None:
             "even on the source's own weights, its graph's output "
             f"{_off_by(piece.graph_error, limits.graph_error)}"
         )
+    if fault := range_fault(piece.peak, limits.dtype):
+        return fault
     for worst, limit in (
         (piece.worst_quantized, limits.quantized_error),
         (piece.worst_float, limits.float_error),
     ):
         if worst and worst.error > limit:
-            return f"the stored {worst.tensor} {_off_by(worst.error, limit)}"
+            fault = f"the stored {worst.tensor} {_off_by(worst.error, limit)}"
+            if worst.small_peak and limits.dtype == "float16":
+                fault += (
+                    f". The source's values are at most {worst.small_peak:.2g}, which is too small "
+                    "for float16. Build with --dtype bfloat16"
+                )
+            return fault
     if piece.own_error > limits.own_error:
         return f"its output {_off_by(piece.own_error, limits.own_error)}"
     return None
@@ -77,13 +90,17 @@ def first_fault(pieces: Iterable[PieceErrors], kl: float, limits: Tolerances) ->
     for piece in pieces:
         if fault := piece_fault(piece, limits):
             return f"{piece.name} is the first to diverge from the source: {fault}"
-    if kl > limits.kl_divergence:
-        return (
-            "every layer is within its limits, but their errors add up to a KL divergence of "
-            f"{kl:.3g}, over the limit of {limits.kl_divergence:.3g}. Choose a finer --quant or "
-            "--dtype"
-        )
-    return None
+    if kl <= limits.kl_divergence:
+        return None
+    limit, accept = f"the --max-kl of {limits.kl_divergence:.3g}", "a higher --max-kl"
+    if limits.kl_divergence != limits.max_kl:
+        limit = f"the {limits.kl_divergence:.3g} that is expected of this dtype and scheme"
+        accept = f"a --max-kl above {DEFAULT_MAX_KL}, which replaces that limit"
+    return (
+        "every layer is within its limits, but their errors add up to a KL divergence of "
+        f"{kl:.3g}, over {limit}. Choose a finer --quant, --group-size or --dtype, keep layers in "
+        f"floating point with --exclude, or accept the loss with {accept}"
+    )
 
 
 def _off_by(error: float, limit: float) -> str:

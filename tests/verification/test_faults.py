@@ -138,4 +138,6 @@ def test_a_graph_that_misreads_quantised_weights(tmp_path, monkeypatch):
 def test_errors_that_only_add_up(tmp_path, monkeypatch):
     strict = tolerances.ALLOWANCES["int4"]._replace(kl_divergence=1e-3)
     monkeypatch.setitem(tolerances.ALLOWANCES, "int4", strict)
-    assert "add up to a KL divergence" in failure_of(converted(tmp_path, quant="int4"))
+    failure = failure_of(converted(tmp_path, quant="int4"))
+    assert "add up to a KL divergence" in failure
+    assert "a --max-kl above 0.5, which replaces that limit" in failure

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shardwright import kernels
 from shardwright.runtime import load
-from shardwright.verification.measures import kl_divergences, stored_error
+from shardwright.verification.measures import LEAST_PEAK, kl_divergences, row_errors, stored_error
 from shardwright.verification.prompts import make_prompts
 from shardwright.verification.tolerances import ALLOWANCES
 from tests.support.families import FAMILIES, tiny_source, write_source
@@ -95,8 +95,9 @@ def test_arrays_do_not_grow_with_depth(tmp_path):
 def test_rounding_stays_within_the_stored_limit_for_any_weights(seed, exponent, dtype):
     random = np.random.default_rng(seed)
     rows = (random.standard_cauchy((8, 64)).clip(-500, 500) * 2.0**exponent).astype(np.float32)
+    least = LEAST_PEAK if dtype == "float16" else 0
     values, scales = kernels.quantize(rows.astype(dtype).T, 8)
-    error = stored_error(values.T * scales[:, None].astype(np.float32), rows)
+    error = stored_error(*row_errors(values.T * scales[:, None].astype(np.float32), rows), least)
     assert error <= ALLOWANCES[dtype].stored + ALLOWANCES["int8"].stored
 
 
