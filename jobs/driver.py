@@ -23,12 +23,20 @@ from shardwright.jobs.drafting import (
 )
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.spec import URL_OPTIONS
+from shardwright.jobs.verifying import (
+    check_can_verify,
+    describe_failure,
+    open_gate,
+    recorded_inputs,
+    verify_on_cluster,
+)
 from shardwright.options import Options, checked
 from shardwright.planning import Blueprint, Described, fingerprint
 from shardwright.planning.placement import place
 from shardwright.sources.reading import in_parallel
 from shardwright.storage import open_destination, open_store
 from shardwright.verification.checksums import damaged_files
+from shardwright.verification.gate import is_verified
 
 PathOrUrl = str | os.PathLike[str]
 
@@ -99,9 +107,8 @@ class _Job:
             overlap.check_apart(subject.source.location, options, self._store.location)
         if self._publication.current is None:
             overlap.check_holds_no_model(self._store)
+        self._gate = open_gate(subject, options)
         if options.verify:
-            from shardwright.jobs.verifying import check_can_verify
-
             check_can_verify(subject, options)
         if gpu is None and needs_gpu(subject, options):
             from shardwright.jobs import cluster
@@ -118,7 +125,9 @@ class _Job:
 
     def _current_if_unchanged(self, draft: Draft) -> Manifest | None:
         current, spec = self._publication.current, draft.engine_spec
-        if current is None or (self._options.verify and not current.verification):
+        if current is None:
+            return None
+        if self._options.verify and not is_verified(current, self._gate, self._options):
             return None
         folders = [draft.blueprint.folder]
         if spec and current.engines:
@@ -183,12 +192,12 @@ class _Job:
         return manifest.model_copy(update={"engines": built})
 
     def _verified(self, manifest: Manifest) -> Manifest:
-        from shardwright.jobs.verifying import describe_failure, recorded_inputs, verify_on_cluster
-
         artifact = Artifact(self._store.location, manifest)
         source, adapter = recorded_inputs(manifest, self._options)
         with step("verify"):
-            verification = verify_on_cluster(artifact, source, adapter, self._options.timeout)
+            verification = verify_on_cluster(
+                artifact, source, adapter, self._gate, self._options.timeout
+            )
         if not verification.passed:
             raise JobError(f"nothing was published: {describe_failure(verification)}")
         return manifest.model_copy(update={"verification": verification})

@@ -19,6 +19,7 @@ from shardwright.options import Options, checked
 from shardwright.planning import Blueprint, Described, Schedule, needs_gpu_for_layout, schedule
 from shardwright.sources.side_files import left_out
 from shardwright.storage.store import S3_MIN_PART_BYTES
+from shardwright.verification.gate import prompt_samples
 
 
 class RankPlan(Record):
@@ -76,6 +77,7 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     gpu = parse_gpu(options.gpu) if options.gpu else None
     location = options.locate_input(source)
     subject = open_subject(location, options)
+    prompt_samples(options)
     stands_in = gpu is None and needs_gpu(subject, options)
     draft = draft_job(subject, options, STAND_IN_GPU if stands_in else gpu)
     warn_of_idle_limits(options)

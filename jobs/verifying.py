@@ -36,7 +36,7 @@ def open_gate(subject: Described | Artifact, options: Options) -> Gate:
 
     if isinstance(subject, Described):
         model, copies = subject.model, subject.tokenizer
-        tokenizer = partial(Tokenizer.of_files, copies.location, copies.files)
+        tokenizer = partial(Tokenizer.of_files, *copies)
     else:
         model, tokenizer = subject.manifest.model, partial(Tokenizer.of, subject)
     vocab_size = min(stack.vocab_size for stack in model.stacks)

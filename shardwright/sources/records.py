@@ -200,13 +200,16 @@ def _is_plain_header(index: int, delimiter: str, names: list[str]) -> bool:
 
 def _table_rows(text: _Text, index: int, delimiter: str, names: list[str]) -> Records:
     csv.field_size_limit(RECORD_CHARACTERS)
-    lines = islice(text.lines(), index + 1, None)
+    lines = islice(text.lines(), index, None)
+    is_spaced = f"{delimiter} " in next(lines)
     for line in lines:
         where = f"line {text.line - line.endswith(chr(10))}"
         # Many TSV files quote nothing, so there a quotation mark may just open a sentence.
         plain = line.rstrip("\n").split(delimiter)
         is_plain = delimiter == "\t" and len(plain) == len(names) and _has_stray_quote(plain)
-        rows = csv.reader(chain([line], lines), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            chain([line], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         try:
             cells = plain if is_plain else next(rows)
         except csv.Error as error:
@@ -228,7 +231,9 @@ def _has_stray_quote(cells: list[str]) -> bool:
     return any(cell.startswith('"') and '"' in cell[1:-1].replace('""', "") for cell in cells)
 
 
-def _arrow_rows(stream: io.BufferedReader, subject: str, columns: Collection[str]) -> Records:
+def _arrow_rows(
+    stream: "io.BufferedReader[Any]", subject: str, columns: Collection[str]
+) -> Records:
     """Parquet, or the Arrow stream that `datasets` saves."""
     import pyarrow
     from pyarrow import ipc, parquet

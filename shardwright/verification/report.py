@@ -36,9 +36,9 @@ svg text { font-size: 12px; fill: #555; }
 {% set outcome = 'failed' if faults else 'passed' %}
 <h1 class="{{ outcome }}">Verification {{ outcome }}</h1>
 {% if result %}
-<p class="lead">KL divergence <b>{{ result.kl_divergence|figure }}</b> nats
+<p class="lead">KL divergence <strong>{{ result.kl_divergence|figure }}</strong> nats
 (limit {{ result.tolerances.kl_divergence|figure }}),
-top-1 agreement <b>{{ '%.1f'|format(100 * result.top1_agreement) }}%</b></p>
+top-1 agreement <strong>{{ '%.1f'|format(100 * result.top1_agreement) }}%</strong></p>
 {% endif %}
 {% for fault in faults %}<p class="failed">{{ fault }}</p>{% endfor %}
 <table>

@@ -1,7 +1,7 @@
 """An artifact's pieces, with graphs that also give the peak of each activation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,8 +23,7 @@ def watched_piece(
     """Every run of it adds to `peaks`."""
     graphs = []
     for plain in stage_emitters(artifact, stack, pp_rank):
-        settings = {field.name: getattr(plain, field.name) for field in fields(plain)}
-        graph = piece(_Watcher(**settings | {"taps": True}))
+        graph = piece(replace(_Watcher(**vars(plain)), taps=True))
         for node in list(graph.nodes):
             if node.operator == "RotaryEmbedding":
                 _watch(Value(graph, node.outputs[0], plain.dtype), "a rotated query or key")

@@ -140,6 +140,8 @@ def test_prose_and_tables_that_quote_nothing(tmp_path):
     assert read(tmp_path, prose, "a.md") == [f"{{one\n\n{TEXTS[1]}"]
     texts = ['"Stop," she said.', TEXTS[1]]
     assert read(tmp_path, "sentence\tlabel\n" + "\t1\n".join(texts), "a.tsv") == texts
+    spaced = f'id, text\n1, "One, two"\n2, {TEXTS[1]}'
+    assert read(tmp_path, spaced, "a.csv") == ["One, two", TEXTS[1]]
     assert read(tmp_path, f"text\nOne, two\n{TEXTS[1]}", "a.csv") == ["One, two", TEXTS[1]]
 
 

@@ -114,7 +114,7 @@ def test_the_id_covers_the_text_and_the_settings(tmp_path, calibration):
     (tmp_path / "config.json").write_text('{"rms_norm_eps": 0.01}')
     for change in (
         {"calibration": write_ids(tmp_path / "other.jsonl", CALIBRATION_IDS[1:])},
-        {"calibration_tokens": 100},
+        {"calibration_tokens": 200},
         {"config": tmp_path / "config.json"},
     ):
         assert not {*ids(**change)} & {checkpoint, statistics}

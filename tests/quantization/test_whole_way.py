@@ -114,7 +114,7 @@ def test_weights_stay_quantised_in_the_engine(tmp_path, calibration, name, schem
         source, options = write_packed(source, tmp_path / "packed", "gptq"), {}
     else:
         options = options_of(scheme, calibration)
-        options |= {"calibration_tokens": 64} if "calibration" in options else {}
+        options |= {"calibration_tokens": 128} if "calibration" in options else {}
     artifact, engines = build_all(source.folder, tmp_path, **options)
     stored = max(file.size for file in artifact.manifest.checkpoint.files)
     assert stored < (engines / "rank0.engine").stat().st_size < 1.5 * stored
