@@ -80,6 +80,9 @@ class Weights:
         rows, width = tokens.weight.shape
         return self.linear(module, rows, width)
 
+    def matching(self, pattern: str) -> list[StoredTensor]:
+        return [tensor for name, tensor in self._tensors.items() if fnmatchcase(name, pattern)]
+
     def ignore(self, pattern: str, reason: str) -> None:
         for name in [name for name in self._unused if fnmatchcase(name, pattern)]:
             del self._unused[name]

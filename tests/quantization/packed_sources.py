@@ -43,13 +43,13 @@ def _rewritten(source, folder, settings, encode, skip):
     return SimpleNamespace(folder=folder, modules=modules)
 
 
-def write_packed(source, folder, method, group_size=64, skip=(), **settings):
+def write_packed(source, folder, method, group_size=64, skip=(), zero_range=(6, 11), **settings):
     random = np.random.default_rng(0)
 
     def encode(weight):
         outputs, inputs = weight.shape
         scales = random.uniform(0.01, 0.02, (inputs // group_size, outputs)).astype(np.float16)
-        zeros = random.integers(6, 11, scales.shape)
+        zeros = random.integers(*zero_range, scales.shape)
         wide_scales, wide_zeros = (x.repeat(group_size, 0) for x in (scales, zeros))
         codes = (np.rint(weight.T / wide_scales).astype(int) + wide_zeros).clip(0, 15)
         if method == "awq":
@@ -58,8 +58,8 @@ def write_packed(source, folder, method, group_size=64, skip=(), **settings):
                 "qzeros": words(zeros, AWQ_PACK_ORDER),
             }
         else:
-            less = 0 if settings.get("checkpoint_format") == "gptq_v2" else 1
-            stored = {"qweight": words(codes.T).T, "qzeros": words(zeros - less)}
+            less = 0 if settings.get("checkpoint_format") == "gptq_v2" else 0x11111111
+            stored = {"qweight": words(codes.T).T, "qzeros": words(zeros) - np.int32(less)}
             stored["g_idx"] = np.arange(inputs, dtype=np.int32) // group_size
         floats = (codes - wide_zeros) * wide_scales.astype(np.float32)
         known = SimpleNamespace(codes=codes.T, scales=scales, zeros=zeros, floats=floats.T)

@@ -1,6 +1,5 @@
 """Sources that are quantised already: their values are kept, or their variant is named."""
 
-import json
 import shutil
 
 import numpy as np
@@ -12,13 +11,16 @@ from safetensors.torch import load_file, save_file
 from shardwright import InputError
 from shardwright.kernels import reference
 from shardwright.runtime import load
-from tests.quantization.packed_sources import FP8, write_fp8, write_packed
+from shardwright.verification.references import reference_logits
+from tests.families.checks import EXACT, assert_converts_like, edited
+from tests.quantization.packed_sources import FP8, words, write_fp8, write_packed
 from tests.quantization.support import rank_tensors, relative_error
 from tests.support.families import tiny_source
 from tests.support.local import blueprint_of, convert_locally
 from tests.verification.support import verification_of
 
 OURS, THEIRS = "transformer.layers.1", "model.layers.1"
+DENSE = f"{THEIRS}.self_attn.o_proj"
 
 
 def logits_with(name, packed, ids):
@@ -146,6 +148,10 @@ def test_fp8_experts_have_a_scale_each_and_one_for_their_inputs(tmp_path):
     assert stored[f"{OURS}.mlp.fc.activation_scaling_factor"] == largest
 
 
+def stating(settings):
+    return lambda config: config.update(quantization_config=settings)
+
+
 def compressed(kind="float", bits=8, inputs=None, **weights):
     group = {"weights": {"type": kind, "num_bits": bits} | weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
@@ -154,7 +160,6 @@ def compressed(kind="float", bits=8, inputs=None, **weights):
 @pytest.mark.parametrize(
     ("settings", "variant"),
     [
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "act-order"),
         ({"quant_method": "GPTQ", "bits": 8}, "8-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
@@ -168,9 +173,12 @@ def compressed(kind="float", bits=8, inputs=None, **weights):
     ],
 )
 def test_other_variants_are_refused_by_name(tmp_path, settings, variant):
-    (tmp_path / "settings.json").write_text(json.dumps({"quantization_config": settings}))
+    def quantize(tensors):
+        tensors[f"{DENSE}.weight"] = tensors[f"{DENSE}.weight"].astype(np.int8)
+
+    folder = edited("llama", tmp_path / "in", stating(settings), quantize)
     with pytest.raises(InputError, match=f"quantised with .*{variant}"):
-        blueprint_of(tiny_source("llama").folder, config=tmp_path / "settings.json")
+        blueprint_of(folder)
 
 
 def test_packed_tensors_without_settings_are_not_guessed_at(tmp_path):
@@ -180,3 +188,99 @@ def test_packed_tensors_without_settings_are_not_guessed_at(tmp_path):
     shutil.copy(tiny_source("llama").folder / "config.json", packed.folder)
     with pytest.raises(InputError, match=r"is packed, but config\.json does not say how"):
         blueprint_of(packed.folder)
+
+
+def with_tensors(folder, **changes):
+    """Replaces or, given None, removes tensors of one matrix."""
+    tensors = load_file(folder / "model.safetensors")
+    for suffix, values in changes.items():
+        tensors.pop(f"{DENSE}.{suffix}", None)
+        tensors |= {} if values is None else {f"{DENSE}.{suffix}": torch.as_tensor(values)}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+SHUFFLED = np.random.default_rng(0).permutation(np.arange(512, dtype=np.int32) // 64)
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "message"),
+    [
+        ({}, {"g_idx": SHUFFLED}, "o_proj.g_idx.*act-order"),
+        ({"desc_act": True, "static_groups": True}, {"g_idx": SHUFFLED}, "act-order"),
+        ({"desc_act": True}, {"g_idx": None}, "act-order"),
+        ({"sym": True}, {}, "qzeros.*sym: true"),
+        ({}, {"bias": np.full(256, 0.1, "f2")}, "o_proj.bias' is not zero.*attention_bias"),
+        ({}, {"qweight": np.ones((128, 256), "i4")}, r"qweight' has shape \[128, 256\]"),
+    ],
+    ids=["g_idx", "static", "no-g_idx", "sym", "bias", "8-bit"],
+)
+def test_gptq_tensors_that_contradict_the_settings(tmp_path, settings, changes, message):
+    packed = write_packed(tiny_source("llama"), tmp_path / "in", "gptq", **settings)
+    with pytest.raises(InputError, match=message):
+        blueprint_of(with_tensors(packed.folder, **changes))
+
+
+@pytest.mark.parametrize(
+    ("zeros", "settings"),
+    [
+        ((8, 9), {"sym": True}),
+        ((8, 9), {"sym": True, "checkpoint_format": "gptq_v2"}),
+        ((0, 16), {"sym": False, "desc_act": True}),
+    ],
+    ids=["symmetric", "symmetric-v2", "zeros-that-borrow"],
+)
+def test_gptq_tensors_that_leave_no_doubt(tmp_path, zeros, settings):
+    source = tiny_source("llama")
+    packed = write_packed(source, tmp_path / "in", "gptq", zero_range=zeros, **settings)
+    with_tensors(packed.folder, bias=np.zeros(256, "f2"))
+    artifact, ids = convert_locally(packed.folder, tmp_path / "out", **EXACT), source.inputs()
+    expected = logits_with("llama", packed, ids["input_ids"])
+    assert relative_error(load(artifact).logits(**ids), expected) < 1e-4
+    assert relative_error(reference_logits(packed.folder, **ids), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("weights", "changes", "message"),
+    [
+        ({"symmetric": False}, {}, "symmetric: false, but it lacks"),
+        ({}, {"weight_zero_point": words(np.full((8, 256), 5)).T.copy()}, "symmetric: true"),
+        ({}, {"weight_shape": np.array([256, 509])}, r"does not hold \[256, 512\]"),
+        ({"group_size": 384}, {"weight_scale": np.ones((256, 2), "f2")}, "does not divide"),
+    ],
+    ids=["no-zeros", "zeros", "shape", "ragged"],
+)
+def test_compressed_tensors_that_contradict_the_settings(tmp_path, weights, changes, message):
+    settings = compressed("int", 4, **{"group_size": 64} | weights)
+    stored = {
+        "weight": None,
+        "weight_packed": words(np.random.default_rng(0).integers(0, 16, (256, 512))),
+        "weight_scale": np.full((256, 8), 0.01, "f2"),
+        "weight_shape": np.array([256, 512]),
+    }
+    folder = edited("llama", tmp_path / "in", stating(settings))
+    with pytest.raises(InputError, match=message):
+        blueprint_of(with_tensors(folder, **stored | changes))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"quant_method": "bitsandbytes", "load_in_4bit": True}, {"quant_method": "gptq", "bits": 8}],
+    ids=["bitsandbytes", "gptq"],
+)
+def test_settings_left_over_plain_floats_are_dropped(tmp_path, settings):
+    folder = edited("llama", tmp_path / "in", stating(settings))
+    assert "quantization_config" not in blueprint_of(folder).source.config
+    assert_converts_like(tiny_source("llama"), folder, tmp_path / "out")
+
+
+def test_bitsandbytes_tensors_are_refused_with_the_cure(tmp_path):
+    stored = {"weight": np.ones((65536, 1), "u1"), "weight.absmax": np.ones(2048, "f4")}
+    with pytest.raises(InputError, match=r"bitsandbytes.*--lora.*dequantize"):
+        blueprint_of(with_tensors(edited("llama", tmp_path / "in"), **stored))
+
+
+def test_fp8_without_its_scale_is_refused(tmp_path):
+    folder = write_fp8(tiny_source("llama"), tmp_path / "in").folder
+    with pytest.raises(InputError, match=r"o_proj\.weight' is FP8, but has no weight_scale"):
+        blueprint_of(with_tensors(folder, weight_scale=None))

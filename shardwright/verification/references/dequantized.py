@@ -40,11 +40,17 @@ class DequantizedArrays(Arrays):
             codes, zeros = (self._codes(stem + x, 1, AWQ_SHIFTS) for x in ("qweight", "qzeros"))
             return _from_groups(codes, zeros, scales)
         form = settings.get("checkpoint_format") or settings.get("format") or "gptq"
-        zeros = self._codes(f"{stem}qzeros", 1) + (form.lower() == "gptq")
-        return _from_groups(self._codes(f"{stem}qweight", 0), zeros, scales)
+        zeros = self._codes(f"{stem}qzeros", 1, addend=0x11111111 * (form.lower() == "gptq"))
+        codes = self._codes(f"{stem}qweight", 0)
+        if f"{stem}g_idx" not in self.source.tensors:
+            return _from_groups(codes, zeros, scales)
+        group = self[f"{stem}g_idx"].astype(int)
+        return (codes - zeros[group]) * scales[group]
 
-    def _codes(self, name: str, axis: int, shifts: tuple[int, ...] = PLAIN_SHIFTS) -> Array:
-        words = self.read(self.source.tensors[name].view())
+    def _codes(
+        self, name: str, axis: int, shifts: tuple[int, ...] = PLAIN_SHIFTS, addend: int = 0
+    ) -> Array:
+        words = self.read(self.source.tensors[name].view()) + np.int32(addend)
         codes = np.stack([(words >> shift & 15).astype(np.int8) for shift in shifts], axis + 1)
         return codes.reshape((-1, words.shape[1]) if axis == 0 else (len(words), -1))
 
