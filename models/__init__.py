@@ -1,10 +1,12 @@
 """The model families. `FAMILIES` leads from a `model_type` to the function that describes it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
-from shardwright.binding import Config, Weights, special_tokens
+from shardwright.binding import Config, Weights, require_plain_decoding, special_tokens
 from shardwright.binding.adapter import AdaptedWeights
+from shardwright.binding.overrides import refuse_unread
 from shardwright.binding.prequantized import PrequantizedWeights, is_prequantized
 from shardwright.blocks import Model
 from shardwright.errors import InputError
@@ -51,10 +53,10 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
 
 
 def describe(
-    source: Source, adapter: Source | None = None, overridden: Iterable[str] = ()
+    source: Source, adapter: Source | None = None, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Model, dict[str, str]]:
     """The model in a source, and the reason for each tensor that it leaves out."""
-    return _describe(source, AdaptedWeights(source, adapter) if adapter else None, overridden)
+    return _describe(source, AdaptedWeights(source, adapter) if adapter else None, overrides)
 
 
 def adapted_tensors(source: Source, adapter: Source) -> dict[str, Expr]:
@@ -65,7 +67,7 @@ def adapted_tensors(source: Source, adapter: Source) -> dict[str, Expr]:
 
 
 def _describe(
-    source: Source, adapted: AdaptedWeights | None, overridden: Iterable[str] = ()
+    source: Source, adapted: AdaptedWeights | None, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Model, dict[str, str]]:
     config = Config(adapted.settings(source.config) if adapted else source.config)
     weights = adapted or Weights(source.tensors)
@@ -76,10 +78,10 @@ def _describe(
         if adapted:
             raise InputError("--lora cannot be merged into a quantised source; give its original")
         weights = PrequantizedWeights(config, source.tensors)
-    config.require("is_causal", True)
+    require_plain_decoding(config)
     model = FAMILIES[model_type](config, weights)
     weights.check_all_used()
     model = adapted.finished(model) if adapted else model
     tokens = special_tokens(Config(source.generation_config), config, defaults=model.tokens)
-    config.warn_of_unread(overridden)
+    refuse_unread(config, overrides or {})
     return replace(model, tokens=tokens).with_paths(), weights.ignored

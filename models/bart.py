@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from shardwright.binding import Config, Weights, activation
+from shardwright.binding import Config, Weights, activation, require_no_window
 from shardwright.blocks import (
     MLP,
     Attention,
@@ -21,6 +21,11 @@ from shardwright.blocks import (
 
 UNUSED_POSITIONS = 2
 """Position p is row p + 2 of the stored table."""
+SYNONYMS = {
+    "d_model": "hidden_size",
+    "encoder_attention_heads": "num_attention_heads",
+    "encoder_layers": "num_hidden_layers",
+}
 
 
 class Bart:
@@ -33,7 +38,7 @@ class Bart:
     def __init__(self, config: Config, weights: Weights, outer: str = "") -> None:
         self.config, self.weights = config, weights
         self.root, self.lm_head = weights.prefix(f"{outer}model."), f"{outer}lm_head"
-        self.hidden, self.vocab_size = config.count("d_model"), config.count("vocab_size")
+        self.hidden, self.vocab_size = config.count(self.key("d_model")), config.count("vocab_size")
         self.tied = config.flag("tie_word_embeddings", True)
 
     @classmethod
@@ -44,9 +49,13 @@ class Bart:
         weights.ignore(f"{own.root}shared.weight", "each of its users has a table of its own")
         return Model(family=cls.family, encoder=encoder, decoder=decoder, tokens=cls.default_tokens)
 
+    def key(self, name: str) -> str:
+        return self.config.synonym(name, SYNONYMS.get(name, name))
+
     def stack(self, role: Literal["encoder", "decoder"]) -> Stack:
         config, at = self.config, self.root + role
         length = config.count("max_position_embeddings")
+        require_no_window(config, length)
         rows = length + UNUSED_POSITIONS
         positions = self.weights.matrix(f"{at}.embed_positions", rows, self.hidden)
         tokens = self.tokens(f"{at}.embed_tokens")
@@ -56,7 +65,7 @@ class Bart:
             scale=self.hidden**0.5 if config.flag("scale_embedding", False) else 1.0,
             norm=self.norm(f"{at}.layernorm_embedding"),
         )
-        layer_count = config.count(f"{role}_layers")
+        layer_count = config.count(self.key(f"{role}_layers"))
         return Stack(
             role=role,
             vocab_size=self.vocab_size,
@@ -76,6 +85,8 @@ class Bart:
         return self.weights.table(self.weights.spelling(*names), self.vocab_size, self.hidden)
 
     def head(self, tokens: Table) -> Head:
+        if self.tied and not self.weights.has(f"{self.lm_head}.weight"):
+            tokens = self.tokens(f"{self.root}shared")
         projection = self.weights.head(self.lm_head, tokens, self.tied)
         if not self.weights.has("final_logits_bias"):
             return Head.of(projection)
@@ -107,8 +118,8 @@ class Bart:
         def projection(name: str) -> Linear:
             return self.weights.linear(f"{at}.{name}_proj", self.hidden, self.hidden, bias=True)
 
-        heads = self.config.count(f"{role}_attention_heads")
-        head_size = self.config.quotient("d_model", f"{role}_attention_heads")
+        key = self.key(f"{role}_attention_heads")
+        heads, head_size = self.config.count(key), self.config.quotient(self.key("d_model"), key)
         return Attention(
             qkv=fuse(*map(projection, "qkv")),
             dense=projection("out"),

@@ -1,6 +1,14 @@
 """DBRX: LayerNorm without biases, clipped Q, K and V, and all experts in three tensors."""
 
-from shardwright.binding import Config, Rope, Weights, activation, kv_heads, top_k
+from shardwright.binding import (
+    Config,
+    Rope,
+    Weights,
+    activation,
+    kv_heads,
+    require_no_window,
+    top_k,
+)
 from shardwright.blocks import (
     Attention,
     Embedding,
@@ -16,7 +24,11 @@ from shardwright.blocks import (
 
 
 def describe(config: Config, weights: Weights) -> Model:
-    hidden, vocab_size = config.count("d_model"), config.count("vocab_size")
+    hidden = config.count(config.synonym("d_model", "hidden_size"))
+    vocab_size = config.count("vocab_size")
+    positions = config.count(config.synonym("max_seq_len", "max_position_embeddings"))
+    layer_count = config.count(config.synonym("n_layers", "num_hidden_layers"))
+    require_no_window(config, positions)
     root, tied = weights.prefix("transformer."), config.flag("tie_word_embeddings", False)
 
     def norm(module: str) -> Norm:
@@ -34,9 +46,9 @@ def describe(config: Config, weights: Weights) -> Model:
     tokens = weights.tokens(f"{root}wte", vocab_size, hidden, tied)
     decoder = Stack(
         vocab_size=vocab_size,
-        max_positions=config.count("max_seq_len"),
+        max_positions=positions,
         embedding=Embedding(tokens),
-        layers=tuple(map(layer, range(config.count("n_layers")))),
+        layers=tuple(map(layer, range(layer_count))),
         final_norm=norm(f"{root}norm_f"),
         head=Head.of(weights.head("lm_head", tokens, tied)),
     )
@@ -44,12 +56,19 @@ def describe(config: Config, weights: Weights) -> Model:
 
 
 def _attention(config: Config, weights: Weights, at: str) -> Attention:
-    hidden, heads = config.count("d_model"), config.count("n_heads")
-    head_size, section = config.quotient("d_model", "n_heads"), config.section("attn_config")
+    keys = (
+        config.synonym("d_model", "hidden_size"),
+        config.synonym("n_heads", "num_attention_heads"),
+    )
+    hidden, heads = map(config.count, keys)
+    head_size, section = config.quotient(*keys), config.section("attn_config")
+    config.require("head_dim", head_size)
     shared_heads, rope = kv_heads(section, "kv_n_heads", heads, 1), Rope(config)
     rope.require_type("default")
-    # Saving with transformers 5 adds its default theta at the top; the model's is in attn_config.
-    base = section.number("rope_theta", rope.number("rope_theta", 10000.0))
+    at_top = rope.number("rope_theta", 10000.0)
+    base = section.number("rope_theta", at_top)
+    if at_top != base:
+        section.refuse("rope_theta", f"the rope_theta outside attn_config is {at_top:g}")
     return Attention(
         qkv=weights.linear(f"{at}.Wqkv", hidden + 2 * shared_heads * head_size, hidden),
         dense=weights.linear(f"{at}.out_proj", hidden, hidden),

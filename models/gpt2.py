@@ -1,6 +1,6 @@
 """GPT-2, and the original SantaCoder, which has the same `model_type`."""
 
-from shardwright.binding import Config, Weights, activation
+from shardwright.binding import Config, Weights, activation, ignore_masks, require_no_window
 from shardwright.blocks import (
     MLP,
     Attention,
@@ -29,8 +29,10 @@ class Gpt2:
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
-        self.hidden, self.heads = config.count("n_embd"), config.count("n_head")
-        self.head_size = config.quotient("n_embd", "n_head")
+        hidden = config.synonym("n_embd", "hidden_size")
+        heads = config.synonym("n_head", "num_attention_heads")
+        self.hidden, self.heads = config.count(hidden), config.count(heads)
+        self.head_size = config.quotient(hidden, heads)
 
     @classmethod
     def describe(cls, config: Config, weights: Weights) -> Model:
@@ -39,16 +41,19 @@ class Gpt2:
     def stack(self) -> Stack:
         config, weights = self.config, self.weights
         config.require("add_cross_attention", False)
-        weights.ignore("*.attn.bias", "a stored causal mask")
+        ignore_masks(weights, "*.attn.bias")
         weights.ignore("*.attn.masked_bias", "the stored value of masked scores")
-        vocab_size, positions = config.count("vocab_size"), config.count("n_positions")
+        vocab_size = config.count("vocab_size")
+        positions = config.count(config.synonym("n_positions", "max_position_embeddings"))
+        layer_count = config.count(config.synonym("n_layer", "num_hidden_layers"))
+        require_no_window(config, positions)
         root, tied = weights.prefix("transformer."), config.flag("tie_word_embeddings", True)
         tokens = weights.tokens(f"{root}wte", vocab_size, self.hidden, tied)
         return Stack(
             vocab_size=vocab_size,
             max_positions=positions,
             embedding=Embedding(tokens, weights.table(f"{root}wpe", positions, self.hidden)),
-            layers=tuple(self.layer(f"{root}h.{n}", n) for n in range(config.count("n_layer"))),
+            layers=tuple(self.layer(f"{root}h.{n}", n) for n in range(layer_count)),
             final_norm=self.norm(f"{root}ln_f"),
             head=Head.of(weights.head("lm_head", tokens, tied)),
         )

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from shardwright.binding import Config, Weights, activation, kv_heads, rotary
+from shardwright.binding import (
+    Config,
+    Rope,
+    Weights,
+    activation,
+    ignore_frequencies,
+    kv_heads,
+    require_no_window,
+    rotary,
+)
 from shardwright.blocks import (
     MLP,
     Attention,
@@ -36,7 +45,9 @@ class Llama:
         self.kv_heads = kv_heads(self.config, "num_key_value_heads", self.heads, self.heads)
         self.head_size = self.config.count("head_dim", self.hidden // self.heads)
         self.q_width, self.kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
-        self.max_positions = config.count("max_position_embeddings")
+        self.layer_count = config.count("num_hidden_layers")
+        self.stated_positions = config.count("max_position_embeddings")
+        self.max_positions = Rope(self.config).positions(self.stated_positions)
 
     @classmethod
     def describe(cls, config: Config, weights: Weights) -> Model:
@@ -44,16 +55,15 @@ class Llama:
 
     def stack(self) -> Stack:
         config, weights = self.config, self.weights
-        weights.ignore("*rotary_emb.inv_freq", "rotary frequencies follow from the settings")
+        ignore_frequencies(weights, self.rotary())
         root, vocab_size = weights.prefix("model."), config.count("vocab_size")
         tied = config.flag("tie_word_embeddings", False)
         tokens = weights.tokens(f"{root}embed_tokens", vocab_size, self.hidden, tied)
-        layer_count = config.count("num_hidden_layers")
         return Stack(
             vocab_size=vocab_size,
             max_positions=self.max_positions,
             embedding=Embedding(tokens),
-            layers=tuple(self.layer(f"{root}layers.{n}", n) for n in range(layer_count)),
+            layers=tuple(self.layer(f"{root}layers.{n}", n) for n in range(self.layer_count)),
             final_norm=self.norm(root + self.final_norm, self.hidden),
             head=Head.of(weights.head("lm_head", tokens, tied)),
         )
@@ -96,9 +106,10 @@ class Llama:
         return self.weights.linear(f"{at}.o_proj", self.hidden, self.q_width, bias)
 
     def rotary(self) -> Rotary:
-        return rotary(self.config, self.head_size, self.max_positions, self.rope_theta)
+        return rotary(self.config, self.head_size, self.stated_positions, self.rope_theta)
 
     def window(self, index: int) -> int | None:
+        require_no_window(self.config, self.max_positions)
         return None
 
     def feed_forward(self, at: str, index: int) -> FeedForward:

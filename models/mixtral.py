@@ -13,6 +13,7 @@ class Mixtral(Mistral):
     family = "mixtral"
     defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     rope_theta = 1e6
+    has_layer_types = False
 
     def feed_forward(self, at: str, index: int) -> FeedForward:
         block = self.weights.spelling(f"{at}.block_sparse_moe.gate", f"{at}.mlp.gate")
@@ -30,7 +31,7 @@ def experts(
 ) -> Experts:
     """Stored one by one under `names` (activated, linear, down), or fused by transformers 5."""
     config, weights, hidden = model.config, model.weights, model.hidden
-    count = config.count(config.spelling("num_local_experts", "num_experts"))
+    count = config.count(config.synonym("num_local_experts", "num_experts"))
     router = weights.linear(f"{at}.gate", count, hidden)
 
     def each(name: str, outputs: int, inputs: int) -> list[Linear]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from shardwright.binding import Rope, activation
+from shardwright.binding.rope import ORIGINAL_POSITIONS
 from shardwright.blocks import MLP, FeedForward, Linear, Rotary, fuse
 from shardwright.models.mistral import Mistral
 
@@ -11,6 +12,7 @@ from shardwright.models.mistral import Mistral
 class Phi3(Mistral):
     family = "phi3"
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5}
+    has_layer_types = False
 
     def has_bias(self, projection: str) -> bool:
         return False
@@ -23,8 +25,16 @@ class Phi3(Mistral):
         # Early releases of this family said su or yarn for LongRoPE.
         rope.require_type("default", "longrope", "su", "yarn")
         size = rope.size(self.head_size, rope.number("partial_rotary_factor", 1.0))
-        scaling = None if rope.type == "default" else rope.long_rope(size, self.max_positions)
-        return Rotary(size, rope.number("rope_theta", self.rope_theta), scaling)
+        base = rope.number("rope_theta", self.rope_theta)
+        if rope.type == "default":
+            return Rotary(size, base)
+        scaling = rope.long_rope(size, self.stated_positions)
+        if scaling.original_positions != self.config.count(ORIGINAL_POSITIONS, 4096):
+            self.config.refuse(
+                ORIGINAL_POSITIONS,
+                f"transformers would take 4096, not the section's {scaling.original_positions}",
+            )
+        return Rotary(size, base, scaling)
 
     def feed_forward(self, at: str, index: int) -> FeedForward:
         inner = self.config.count("intermediate_size")

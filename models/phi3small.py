@@ -91,7 +91,7 @@ class Phi3Small(Llama):
             scale = self.config.number("rope_position_scale", 1.0)
             return Rotary(size, base, None if scale == 1 else LinearScaling(1 / scale))
         self.config.require("rope_position_scale", 1)
-        scaling = rope.long_rope(size, self.max_positions)
+        scaling = rope.long_rope(size, self.stated_positions)
         short = rope.scaling.number("short_mscale", 1.0)
         long = rope.scaling.number("long_mscale", scaling.long_magnitude)
         return Rotary(size, base, replace(scaling, short_magnitude=short, long_magnitude=long))

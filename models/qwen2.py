@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from shardwright.binding import sliding_window
 from shardwright.blocks import Stack
-from shardwright.models.llama import Llama
+from shardwright.models.mistral import Mistral
 
 
-class Qwen2(Llama):
+class Qwen2(Mistral):
     family = "qwen2"
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
 
@@ -21,10 +20,9 @@ class Qwen2(Llama):
         return projection == "qkv"
 
     def window(self, index: int) -> int | None:
-        if not self.config.flag("use_sliding_window", False):
-            return None
-        return sliding_window(self.config, index, self.first_sliding_layer())
+        return super().window(index) if self.config.flag("use_sliding_window", False) else None
 
-    def first_sliding_layer(self) -> int:
+    def slides(self, index: int) -> bool:
         key = "max_window_layers"
-        return 0 if self.config.values.get(key) == 0 else self.config.count(key, 28)
+        is_zero = self.config.has(key) and self.config.values[key] == 0
+        return is_zero or index >= self.config.count(key, 28)

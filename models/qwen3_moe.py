@@ -11,9 +11,10 @@ from shardwright.models.qwen3 import Qwen3
 class Qwen3Moe(Qwen3):
     family = "qwen3_moe"
     defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 4, "sliding_window": 4096}
+    has_layer_types = False
 
-    def first_sliding_layer(self) -> int:
-        return 0
+    def slides(self, index: int) -> bool:
+        return True
 
     def feed_forward(self, at: str, index: int) -> FeedForward:
         config = self.config

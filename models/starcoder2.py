@@ -11,6 +11,7 @@ from shardwright.models.mistral import Mistral
 class StarCoder2(Mistral):
     family = "starcoder2"
     defaults: ClassVar[Mapping[str, Any]] = {"num_key_value_heads": 2, "tie_word_embeddings": True}
+    has_layer_types = False
 
     def norm(self, at: str, size: int) -> Norm:
         self.config.require("norm_type", "layer_norm")

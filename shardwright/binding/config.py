@@ -1,9 +1,8 @@
 """Typed access to a source's settings."""
 
-import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from typing import Any, NoReturn, TypeVar
 
 from shardwright.errors import InputError
@@ -19,27 +18,36 @@ def _is_number(value: Any) -> bool:
 class Config:
     """A key that is absent or null takes the default, and is refused if there is none."""
 
-    def __init__(
-        self, values: Mapping[str, Any], prefix: str = "", asked: set[str] | None = None
-    ) -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = values
         self._prefix = prefix
-        self._asked = set() if asked is None else asked
+        self.asked: set[str] = set()
+        self._sections: dict[str, Config] = {}
 
     def has(self, key: str) -> bool:
-        self._asked.add(key)
+        self.asked.add(key)
         return self.values.get(key) is not None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """They stand in for absent keys only: a null can turn off what is on by default."""
-        return Config({**defaults, **self.values}, self._prefix, self._asked)
+        config = copy(self)
+        config.values = {**defaults, **self.values}
+        return config
 
     def spelling(self, *keys: str) -> str:
         """The first of these keys that is set, or else the first."""
         return next((key for key in keys if self.has(key)), keys[0])
 
+    def synonym(self, *keys: str) -> str:
+        """`spelling`, for names that transformers takes as one setting. They have to agree."""
+        first, *others = [key for key in keys if self.has(key)] or keys[:1]
+        for other in others:
+            if self.values[other] != self.values[first]:
+                self.refuse(other, f"{first}, which is the same, is {self.values[first]!r:.80}")
+        return first
+
     def refuse(self, key: str, reason: str) -> NoReturn:
-        found = f"is {self.values[key]!r:.80}" if self.has(key) else "is missing"
+        found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
         raise InputError(
             f"the source's setting {self._prefix}{key} {found}, but {reason}. "
             "--config FILE overrides a setting"
@@ -47,8 +55,11 @@ class Config:
 
     def require(self, key: str, value: Any) -> None:
         """Refuses a setting that would change the arithmetic in a way that is not implemented."""
-        found = self.text(key, value) if isinstance(value, str) else self.values.get(key)
-        if self.has(key) and found != value:
+        if isinstance(value, bool | str):
+            found = self.flag(key, value) if isinstance(value, bool) else self.text(key, value)
+        else:
+            found = self.values[key] if self.has(key) else value
+        if found != value:
             self.refuse(key, f"only {value!r} is supported for this family")
 
     def count(self, key: str, default: Default = REQUIRED) -> int | Default:
@@ -74,6 +85,8 @@ class Config:
         return self._get(key, default, fits, tuple, "a list of whole numbers from 0 up")
 
     def flag(self, key: str, default: bool) -> bool:
+        """A null is false, as it is to the model's own code."""
+        default = default and key not in self.values
         return self._get(key, default, lambda v: v in (True, False), bool, "true or false")
 
     def text(self, key: str, default: Default = REQUIRED) -> str | Default:
@@ -81,7 +94,7 @@ class Config:
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, lambda v: isinstance(v, dict), dict, "an object")
-        return Config(values, f"{self._prefix}{key}.")
+        return self._sections.setdefault(key, Config(values, f"{self._prefix}{key}."))
 
     def quotient(self, dividend: str, divisor: str) -> int:
         quotient, remainder = divmod(self.count(dividend), self.count(divisor))
@@ -89,15 +102,13 @@ class Config:
             self.refuse(divisor, f"it should divide {dividend}, which is {self.count(dividend)}")
         return quotient
 
-    def warn_of_unread(self, overridden: Iterable[str]) -> None:
-        """A mistyped override would otherwise leave the wrong setting in force, unnoticed."""
-        named = []
-        for key in sorted(self.values.keys() & set(overridden) - self._asked):
-            near = get_close_matches(key.lower(), self._asked, 1, 0.8)
-            named.append(f"{key!r:.80}" + (f" ({near[0]}?)" if near else ""))
-        if named:
-            log = logging.getLogger("shardwright")
-            log.warning(f"--config: this model makes no use of {', '.join(named)}")
+    def unread(self, overrides: Mapping[str, Any]) -> Iterator[str]:
+        """The dotted names of the overrides that nothing has asked for."""
+        for key, value in overrides.items():
+            if key in self.values and key not in self.asked:
+                yield self._prefix + key
+            elif isinstance(value, dict) and key in self._sections:
+                yield from self.section(key).unread(value)
 
     def _get(
         self,

@@ -13,19 +13,30 @@ class Rope:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.scaling = config.section(config.spelling("rope_scaling", "rope_parameters"))
+        old, new = config.section("rope_scaling"), config.section("rope_parameters")
+        self.scaling = old if old.values else new
+        if any(isinstance(value, dict) for value in new.values.values()):
+            config.refuse("rope_parameters", "this family has one rope for all its layers")
         self._type_key = self.scaling.spelling("rope_type", "type")
+        if not self.scaling.has(self._type_key) and self.scaling.has("factor"):
+            self.scaling.refuse("rope_type", "a factor needs one, such as yarn or linear")
         self.type = self.scaling.text(self._type_key, "default")
 
     def number(self, key: str, default: float) -> float:
-        """A value that may stand in either section or beside them."""
-        places = self.scaling, self._config.section("rope_parameters"), self._config
-        first, *others = [place for place in places if place.has(key)] or places[:1]
-        value = first.number(key, default)
-        for other in others:
-            if other.number(key) != value:
-                other.refuse(key, f"the rope section of the same settings says {value:g}")
-        return value
+        """A value that may stand in the section or beside it."""
+        return self.scaling.number(key, self._config.number(key, default))
+
+    def positions(self, stated: int) -> int:
+        """The longest sequence. Model cards add a `factor` and leave the stated length as it is.
+
+        Llama 3's factor stretches only slow frequencies, and says nothing about length.
+        """
+        if self.type in ("default", "llama3") or not self.scaling.has("factor"):
+            return stated
+        stretched = self.original_positions(stated) * self.scaling.number("factor")
+        if stretched >= 2**40:
+            self.scaling.refuse("factor", "it gives more than 2**40 positions")
+        return max(stated, int(stretched))
 
     def size(self, head_size: int, share: float = 1.0) -> int:
         size = int(head_size * share)
@@ -59,9 +70,13 @@ def rotary(config: Config, head_size: int, max_positions: int, base: float) -> R
     """Llama's, over whole heads. `base` is the family's default."""
     rope = Rope(config)
     rope.require_type("default", "linear", "llama3", "yarn")
-    for place in (config, config.section("rope_parameters"), rope.scaling):
+    for place in (config, rope.scaling):
         place.require("partial_rotary_factor", 1)
     size, base = rope.size(head_size), rope.number("rope_theta", base)
+    if base <= 1:
+        (rope.scaling if rope.scaling.has("rope_theta") else config).refuse(
+            "rope_theta", "it should be above 1"
+        )
     match rope.type:
         case "linear":
             return Rotary(size, base, LinearScaling(rope.scaling.number("factor")))
@@ -89,10 +104,13 @@ def _yarn(scaling: Config, original_positions: int) -> YarnScaling:
     derived = magnitude()
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
         derived = magnitude(scaling.number("mscale")) / magnitude(scaling.number("mscale_all_dim"))
+    fast, slow = scaling.number("beta_fast", 32.0), scaling.number("beta_slow", 1.0)
+    if fast < slow:
+        scaling.refuse("beta_fast", f"it should be at least beta_slow, {slow:g}")
     return YarnScaling(
         factor,
         original_positions,
         scaling.number("attention_factor", derived),
-        scaling.number("beta_fast", 32.0),
-        scaling.number("beta_slow", 1.0),
+        fast,
+        slow,
     )

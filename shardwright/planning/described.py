@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwright import models
 from shardwright.artifact.manifest import Origin, SourceFile
+from shardwright.binding.overrides import refuse_misspelt
 from shardwright.blocks import Model
 from shardwright.errors import InputError
 from shardwright.options import Options
@@ -13,6 +14,7 @@ from shardwright.sources import Source, find_tokenizer, open_adapter, open_sourc
 from shardwright.sources.ignoring import Ignoring
 from shardwright.sources.passed_over import refuse_passed_over
 from shardwright.sources.reading import shown
+from shardwright.sources.settings import merged_generation
 from shardwright.sources.side_files import Copies, gather
 from shardwright.sources.tokenizer import GENERATION_CONFIG
 from shardwright.storage import Location
@@ -52,8 +54,12 @@ def describe_source(location: Location, options: Options) -> Described:
     tokenizer, documents, code = gather(source, adapter, given)
     for copy in tokenizer:
         if copy.name == GENERATION_CONFIG and copy.location != source.location:
-            source = replace(source, generation_config=copy.read_object())
-    model, ignored = models.describe(source, adapter, overrides)
+            source = replace(
+                source, generation_config=merged_generation(copy.read_object(), overrides)
+            )
+    refuse_misspelt(source.config, overrides)
+    # A Hugging Face folder hands its settings to a server, which may read what no family does.
+    model, ignored = models.describe(source, adapter, {} if options.format == "hf" else overrides)
     if adapter:
         source = replace(source, adapted=models.adapted_tensors(source, adapter))
     return Described(source, model, ignored, tokenizer, adapter, overrides, documents, code)

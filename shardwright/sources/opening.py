@@ -31,7 +31,7 @@ from shardwright.sources.selection import (
     select_weights,
     shard_files,
 )
-from shardwright.sources.settings import merged
+from shardwright.sources.settings import merged, merged_generation, without_stale_quantization
 from shardwright.sources.source import Container, Source
 from shardwright.sources.tokenizer import GENERATION_CONFIG
 from shardwright.sources.torch_files import index_torch
@@ -57,6 +57,11 @@ def open_source(
     source = _open_model(folder, overrides or {})
     tensors = unwrapped(source.tensors, folder.ignoring)
     tensors = mistral.as_in_transformers(tensors, source.config, folder.ignoring)
+    source = replace(
+        source,
+        config=without_stale_quantization(source.config, tensors),
+        generation_config=merged_generation(source.generation_config, overrides or {}),
+    )
     return _completed(source, folder, tensors, recorded is None)
 
 

@@ -17,13 +17,23 @@ from tests.families.checks import edited, label
 from tests.support.families import VARIANTS, tiny_source, write_source
 from tests.support.local import blueprint_of
 
+MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+
 
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
         ("llama", {"model_type": "t5"}, "model_type is 't5'.*bart, dbrx"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
-        ("llama", {"rope_theta": 5.0}, "rope_theta is 5.0.*says 10000"),
+        ("llama", {"rope_theta": 1}, "rope_theta is 1, but it should be above 1"),
+        ("llama", {"rope_parameters": {"a": {}}}, "one rope for all its layers"),
+        ("llama", {"sliding_window": 5}, "sliding_window is 5.*has no window"),
+        ("llama", {"is_causal": None}, "is_causal is None"),
+        ("llama", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
+        ("phi3", {"layer_types": MIXED}, "layer_types is .*every layer the sliding_window"),
+        ("starcoder2", {"layer_types": MIXED}, "layer_types is .*every layer"),
+        ("mixtral-fused", {"layer_types": MIXED}, "layer_types is .*every layer"),
+        ("gpt2", {"num_attention_heads": 4}, "num_attention_heads is 4, but n_head.*is 8"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("llama", {"is_causal": False}, "is_causal"),
@@ -76,6 +86,23 @@ def test_a_renamed_expert_tensor_is_named_with_what_stands_in_its_place(tmp_path
 def test_every_tensor_is_accounted_for(name, change, message, tmp_path):
     with pytest.raises(InputError, match=message):
         blueprint_of(edited(name, tmp_path / "in", tensors=change))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "values", "message"),
+    [
+        ("llama", "model.rotary_emb.inv_freq", 5e5 ** -(np.arange(32) / 32), "rope_theta, 10000"),
+        ("gpt2", "transformer.h.1.attn.bias", np.ones((1, 1, 9, 9)), "not a causal mask"),
+        ("gpt2", "transformer.h.1.attn.bias", np.tri(9) - np.tri(9, k=-4), "not a causal mask"),
+    ],
+    ids=["theta", "looks-ahead", "window"],
+)
+def test_a_buffer_that_contradicts_the_settings(name, tensor, values, message, tmp_path):
+    folder = edited(
+        name, tmp_path / "in", tensors=lambda t: t.update({tensor: values.astype("f4")})
+    )
+    with pytest.raises(InputError, match=f"{tensor}.*{message}.*--ignore"):
+        blueprint_of(folder)
 
 
 def test_fastertransformer_weights_that_smoothquant_rescaled_are_refused(tmp_path):

@@ -39,10 +39,8 @@ def replacing(old, new):
     return renamed(lambda name: name.replace(old, new))
 
 
-def adding(**tensors):
-    return lambda stored: stored.update(
-        {name: np.ones(n, "float32") for name, n in tensors.items()}
-    )
+def adding(name, values):
+    return lambda stored: stored.update({name: values})
 
 
 SAME_MODELS = {
@@ -72,16 +70,23 @@ SAME_MODELS = {
         None,
     ),
     "gpt2-published": ("gpt2", without("tie_word_embeddings"), replacing("transformer.", "")),
-    "gpt2-masks": ("gpt2", None, adding(**{"transformer.h.0.attn.bias": (1, 1, 4, 4)})),
+    "gpt2-masks": (
+        "gpt2",
+        None,
+        adding("transformer.h.0.attn.bias", np.tri(4, dtype="u1")[None, None]),
+    ),
     "llama-inv-freq": (
         "llama",
         None,
-        adding(**{"model.layers.0.self_attn.rotary_emb.inv_freq": 8}),
+        adding(
+            "model.layers.0.self_attn.rotary_emb.inv_freq",
+            (1e4 ** -(np.arange(32) / 32)).astype("f2"),
+        ),
     ),
     "tied-under-the-head": ("qwen2", None, replacing("model.embed_tokens", "lm_head")),
     "bart-large-cnn": ("bart", None, replacing("model.shared", "model.decoder.embed_tokens")),
     "bart-without-a-head": ("bart", None, replacing("model.", "")),
-    "bart-from-fairseq": ("bart", None, adding(**{"model.encoder.version": 1})),
+    "bart-from-fairseq": ("bart", None, adding("model.encoder.version", np.ones(1, "f4"))),
     "mbart-under-the-head": ("mbart", None, replacing("model.shared", "lm_head")),
 }
 
@@ -99,18 +104,6 @@ def test_another_spelling_gives_the_same_checkpoint(case, tmp_path):
     clean, other = (convert_locally(f, tmp_path / str(n), **EXACT) for n, f in enumerate(folders))
     assert other.manifest.model == clean.manifest.model
     assert published_bytes(other) == published_bytes(clean)
-
-
-def test_yarn_added_beside_rope_parameters_keeps_their_theta(tmp_path):
-    """Qwen's model cards tell users to add `rope_scaling` to whatever config.json they have."""
-
-    def add_yarn(config):
-        config["rope_parameters"]["rope_theta"] = 5e5
-        config["rope_scaling"] = {"type": "yarn", "factor": 4.0}
-
-    model = blueprint_of(edited("qwen2", tmp_path / "in", add_yarn)).model
-    rotary = model.decoder.layers[0].attention.rotary
-    assert (rotary.base, rotary.scaling.kind) == (5e5, "yarn")
 
 
 @pytest.mark.parametrize(

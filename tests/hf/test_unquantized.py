@@ -89,7 +89,7 @@ def test_a_head_of_its_own_is_untied_and_buffers_are_left_out(tmp_path):
     source = write_source("gpt2", tmp_path / "source")
     tensors = stored(source.folder)
     tensors["lm_head.weight"] = tensors["transformer.wte.weight"] * 2
-    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)}
+    mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()}
     save_file(tensors | mask, source.folder / "model.safetensors")
     _, folder = convert(source.folder, tmp_path / "dest", dtype="float32")
     assert stored(folder).keys() == tensors.keys()

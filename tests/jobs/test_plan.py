@@ -53,7 +53,7 @@ def test_the_old_scripts_flags(old, new):
     assert parse(["build", *old.split()])[1] == parse(["build", *new.split()])[1]
 
 
-def test_a_mistyped_override_is_pointed_out(run, llama, tmp_path):
+def test_a_mistyped_override_is_refused(run, llama, tmp_path):
     (tmp_path / "fix.json").write_text(json.dumps({"rope_thetha": 5e5, "rms_norm_eps": 1e-5}))
-    said = run("plan", llama, "--config", tmp_path / "fix.json").err
-    assert said == "warning: --config: this model makes no use of 'rope_thetha' (rope_theta?)\n"
+    said = run("plan", llama, "--config", tmp_path / "fix.json", status=2).err
+    assert "'rope_thetha', which this model makes no use of. Did you mean rope_theta?" in said
