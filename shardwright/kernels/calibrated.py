@@ -9,7 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardwright.errors import InputError
-from shardwright.kernels.arrays import FLOATS, INT8, Array, check_array, output
+from shardwright.kernels.arrays import (
+    FLOATS,
+    INT8,
+    Array,
+    block_outputs,
+    check_array,
+    check_blocks,
+    check_choice,
+    output,
+)
 from shardwright.kernels.outcomes import Error, NonFiniteError, OutOfRangeError
 
 
@@ -76,6 +85,38 @@ def quantize_groups(
             f"the weight holds NaN or infinity, or its scales overflow {scales.dtype}"
         )
     return out, scales, Error(*totals.tolist())
+
+
+def quantize_words(
+    weight: Array,
+    bits: int,
+    group_size: int,
+    *,
+    out: Array | None = None,
+    scales_out: Array | None = None,
+) -> tuple[Array, Array, Error]:
+    """compressed-tensors' int32 [N, K * bits / 32], and scales in the weight's dtype, in one pass.
+
+    For 4 bits the bytes are those of `quantize_groups` followed by `pack_words`.
+    """
+    from shardwright.kernels.native import integers
+    from shardwright.kernels.native.rows import Rows
+
+    check_choice("bits", bits, (4, 8))
+    check_choice("group size", group_size, (16, 32, 64, 128))
+    shape = check_blocks(weight, group_size)
+    words, scales = block_outputs(
+        weight,
+        (out, (len(weight), weight.shape[1] * bits // 32), np.int32),
+        (scales_out, shape, weight.dtype),
+    )
+    rows, totals = Rows(weight), np.zeros(2)
+    addresses = (array.ctypes.data for array in (words, scales, totals))
+    if integers.quantize_words(
+        rows.address, *addresses, dtype=weight.dtype, bits=int(bits), group_size=int(group_size)
+    ):
+        raise NonFiniteError
+    return words, scales, Error(*totals.tolist())
 
 
 def pack_words(values: Array, out: Array | None = None) -> Array:

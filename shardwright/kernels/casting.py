@@ -1,4 +1,7 @@
-"""Casts between float32, float16 and bfloat16."""
+"""Casts between float32, float16 and bfloat16, and the peak that decides whether one fits."""
+
+import math
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +18,40 @@ def cast(source: Array, out: Array) -> Array:
     check_array("out", out, FLOATS, (1, 2, 3))
     out = output(out, source.shape, out.dtype, source)
     rows = Rows(source.reshape(1, -1) if source.flags.c_contiguous else np.atleast_2d(source))
-    peak = conversion.cast(rows.address, out.ctypes.data, source=source.dtype, target=out.dtype)
-    with np.errstate(all="ignore"):
-        largest = np.array(peak, f"u{source.itemsize}").view(source.dtype).astype(np.float32)
-        if not np.isfinite(largest):
-            raise NonFiniteError
-        if not np.isfinite(largest.astype(out.dtype)):
-            raise NonFiniteError(
-                f"a weight of magnitude {largest:g} overflows {out.dtype}; "
-                f"use --dtype {source.dtype}"
-            )
+    bits = conversion.cast(rows.address, out.ctypes.data, source=source.dtype, target=out.dtype)
+    _check_fits(_finite(bits, source.dtype), out.dtype, wider=source.dtype)
     return out
+
+
+def peak(weight: Array) -> float:
+    """The largest magnitude of a vector or matrix, or 0 if it is empty."""
+    from shardwright.kernels.native import conversion
+    from shardwright.kernels.native.rows import Rows
+
+    check_array("weight", weight, FLOATS, (1, 2))
+    matrix = np.atleast_2d(weight)
+    matrix = matrix if matrix.strides[1] == matrix.itemsize else matrix.T
+    rows = Rows(matrix.reshape(1, -1) if matrix.flags.c_contiguous else matrix)
+    return _finite(conversion.peak(rows.address, dtype=weight.dtype), weight.dtype)
+
+
+def check_products(peak_bits: int, dtype: np.dtype[Any]) -> None:
+    """Refuse float32 products whose peak is not finite, or would not be in `dtype`."""
+    wide = np.dtype(np.float32)
+    _check_fits(_finite(peak_bits, wide), dtype, wider=wide)
+
+
+def _check_fits(largest: float, dtype: np.dtype[Any], wider: np.dtype[Any]) -> None:
+    with np.errstate(over="ignore"):
+        if not np.isfinite(np.float32(largest).astype(dtype)):
+            raise NonFiniteError(
+                f"a weight of magnitude {largest:g} overflows {dtype}; use --dtype {wider}"
+            )
+
+
+def _finite(bits: int, dtype: np.dtype[Any]) -> float:
+    with np.errstate(invalid="ignore"):
+        value = float(np.array(bits, f"u{dtype.itemsize}").view(dtype).astype(np.float32))
+    if not math.isfinite(value):
+        raise NonFiniteError
+    return value

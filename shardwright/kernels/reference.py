@@ -4,9 +4,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwright.kernels.arrays import Array
+from shardwright.kernels.arrays import E4M3, E8M0, Array
+from shardwright.kernels.block_fp8 import BlockScales
+from shardwright.kernels.fp4 import Dialect, triangles
 from shardwright.kernels.layouts import Layout, Mode, Packing
 from shardwright.kernels.outcomes import Error
+
+E2M1 = np.dtype(ml_dtypes.float4_e2m1fn)
 
 
 def join_nibbles(integers: Array) -> Array:
@@ -151,6 +155,154 @@ def unpack_words(words: Array, order: tuple[int, ...]) -> Array:
 def join_rows(values: Array) -> Array:
     """See `kernels.join_rows`."""
     return join_nibbles(values.T).T
+
+
+def quantize_words(weight: Array, bits: int, group_size: int) -> tuple[Array, Array, Error]:
+    """See `kernels.quantize_words`."""
+    groups, half = _blocks(weight, group_size), 1 << bits - 1
+    steps = np.maximum(groups.max(-1) / (half - 0.5), groups.min(-1) / -(half + 0.5))
+    scales = np.abs(steps).astype(weight.dtype)
+    stored = scales.astype(np.float32)[..., None]
+    integers = np.rint(_steps(groups, stored)).clip(-half, half - 1)
+    codes = (integers + half).astype(np.uint8).reshape(weight.shape)
+    words = np.ascontiguousarray(codes if bits == 8 else _pairs(codes)).view(np.int32)
+    return words, scales, error(groups, integers * stored.astype(np.float64))
+
+
+def quantize_nvfp4(
+    weight: Array,
+    global_scale: float,
+    dialect: Dialect,
+    search: bool = False,
+    hessian: Array | None = None,
+) -> tuple[Array, Array, Error]:
+    """See `kernels.quantize_nvfp4`."""
+    blocks, overall = _blocks(weight, 16), np.float32(global_scale)
+    peaks = np.abs(blocks).max(-1)
+    if dialect == "modelopt":
+        wanted, empty = peaks / (overall * 6), 1.0
+    else:
+        wanted, empty = (peaks / 6).astype(weight.dtype).astype(np.float32) * overall, 0.125
+    if search or dialect == "modelopt":
+        wanted = np.where((peaks if search else wanted) > 0, wanted.clip(2.0**-9), empty)
+    scales = wanted.clip(0, 448).astype(E4M3)
+    scales[scales == 0] = empty
+    if search:
+        offsets = np.array([0, 1, 2, 3, 4, 5, 6, -2, -1])[:, None, None]
+        candidates = (scales.view(np.uint8) + offsets).clip(1, 126).astype(np.uint8).view(E4M3)
+        losses = [
+            _loss(blocks * (1 / _nvfp4_steps(candidate, overall, dialect)), hessian)
+            * np.square(candidate.astype(np.float32))
+            for candidate in candidates
+        ]
+        scales = np.take_along_axis(candidates, np.argmin(losses, axis=0)[None], axis=0)[0]
+    steps = _nvfp4_steps(scales, overall, dialect)
+    values = (blocks / steps).clip(-6, 6).astype(E2M1)
+    return _fp4(blocks, values.view(np.uint8) & 7, blocks < 0, scales, steps)
+
+
+def quantize_mxfp4(
+    weight: Array, dialect: Dialect, search: bool = False
+) -> tuple[Array, Array, Error]:
+    """See `kernels.quantize_mxfp4`."""
+    blocks = _blocks(weight, 32)
+    peaks = np.abs(blocks).max(-1)
+    if search or dialect == "modelopt":
+        exponents = np.ceil(np.log2((peaks / 6).astype(np.float64).clip(2.0**-127)))
+    else:
+        fractions, powers = np.frexp(peaks)
+        empty = 0 if weight.dtype == np.float16 else -127
+        exponents = np.where(peaks > 0, powers - 3.0 + (fractions >= 0.875), empty)
+    exponents = exponents.clip(-127, 125)
+    if search:
+        lower = (exponents - 1).clip(-127)
+        wide, tight = (
+            _loss(halves.astype(np.float32).reshape(*peaks.shape, 2, 16)).sum(-1)
+            for halves in (blocks / 2.0 ** e[..., None] for e in (exponents, lower))
+        )
+        exponents = np.where(tight < wide * 4, lower, exponents)
+    scales, steps = (exponents + 127).astype(np.uint8), 2.0 ** exponents[..., None]
+    sizes = np.abs(blocks / steps).astype(np.float32)
+    if dialect == "modelopt" and not search:
+        passed = np.searchsorted([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], sizes)
+        return _fp4(blocks, passed.astype(np.uint8), blocks <= 0, scales, steps)
+    return _fp4(blocks, sizes.clip(0, 6).astype(E2M1).view(np.uint8), blocks < 0, scales, steps)
+
+
+def dequantize_nvfp4(codes: Array, scales: Array, global_scale: float, dialect: Dialect) -> Array:
+    """See `kernels.dequantize_nvfp4`."""
+    steps = _nvfp4_steps(scales, np.float32(global_scale), dialect)
+    return _e2m1_values(codes) * steps[..., 0].repeat(16, axis=1)
+
+
+def dequantize_mxfp4(codes: Array, scales: Array) -> Array:
+    """See `kernels.dequantize_mxfp4`."""
+    return _e2m1_values(codes) * scales.view(E8M0).astype(np.float32).repeat(32, axis=1)
+
+
+def quantize_fp8_blocks(
+    weight: Array, block: tuple[int, int], scales: BlockScales
+) -> tuple[Array, Array, Error]:
+    """See `kernels.quantize_fp8_blocks`."""
+    peaks = wide = weight.astype(np.float32)
+    for axis, size in enumerate(block):
+        peaks = np.maximum.reduceat(np.abs(peaks), np.arange(0, weight.shape[axis], size), axis)
+    dtype = weight.dtype if scales == "source" else np.dtype(np.float32)
+    stored = (peaks / 448).astype(dtype)
+    stored[stored == 0] = ml_dtypes.finfo(dtype).eps if scales == "source" else 1
+    if scales == "power-of-two":
+        stored = (2 ** np.ceil(np.log2(stored.astype(np.float64))).clip(-126)).astype(np.float32)
+    steps = _spread(stored, block, weight.shape)
+    codes = (wide / steps).astype(dtype).astype(np.float32).clip(-448, 448).astype(E4M3)
+    return codes, stored, error(wide, codes.astype(np.float64) * steps)
+
+
+def dequantize_fp8_blocks(codes: Array, scales: Array, block: tuple[int, int]) -> Array:
+    """See `kernels.dequantize_fp8_blocks`."""
+    return codes.astype(np.float32) * _spread(scales, block, codes.shape)
+
+
+def _spread(scales: Array, block: tuple[int, int], shape: tuple[int, ...]) -> Array:
+    rows, columns = (np.arange(count) // size for count, size in zip(shape, block, strict=True))
+    return scales.astype(np.float32)[rows[:, None], columns]
+
+
+def _blocks(weight: Array, size: int) -> Array:
+    return weight.astype(np.float32).reshape(len(weight), -1, size)
+
+
+def _pairs(nibbles: Array) -> Array:
+    return np.asarray(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, np.uint8)
+
+
+def _e2m1_values(codes: Array) -> Array:
+    return (split_nibbles(codes) & 15).view(E2M1).astype(np.float32)
+
+
+def _nvfp4_steps(scales: Array, overall: np.float32, dialect: Dialect) -> Array:
+    wide = scales.astype(np.float32)[..., None]
+    return wide * overall if dialect == "modelopt" else wide / overall
+
+
+def _fp4(
+    blocks: Array, sizes: Array, negative: Array, scales: Array, steps: Array
+) -> tuple[Array, Array, Error]:
+    nibbles = sizes | negative.astype(np.uint8) << 3
+    stored = nibbles.view(E2M1).astype(np.float64) * steps
+    return _pairs(nibbles.reshape(len(blocks), -1)), scales, error(blocks, stored)
+
+
+def _loss(steps: Array, hessian: Array | None = None) -> Array:
+    """The weighted squares of e2m1's errors, summed in the kernel's order."""
+    weighted = errors = steps - steps.clip(-6, 6).astype(E2M1).astype(np.float32)
+    if hessian is not None and hessian.ndim == 1:
+        weighted = errors * triangles(hessian)
+    elif hessian is not None:
+        lower = np.zeros(hessian.shape, np.float32)
+        lower[:, np.tri(16, dtype=bool)] = triangles(hessian)
+        weighted = (errors[..., None, :] * lower).cumsum(-1)[..., -1]
+    even, odd = ((weighted * errors)[..., first::2].cumsum(-1)[..., -1] for first in (0, 1))
+    return np.asarray(even + odd)
 
 
 def _multiplied(weight: Array, column_multipliers: Array | None) -> Array:

@@ -12,7 +12,7 @@ import pytest
 
 import shardwright
 from shardwright.kernels.layouts import Packing
-from shardwright.kernels.native import conversion, packing, per_channel, rounding
+from shardwright.kernels.native import block_fp8, conversion, fp4, packing, per_channel, rounding
 from tests.kernels.processes import ROOT, run_python
 
 QUANTIZE = """
@@ -28,7 +28,7 @@ print("compiled" if "numba" in sys.modules else "loaded", end="")
 
 
 def test_importing_the_kernels_loads_no_compiler():
-    heavy = {"numba", "llvmlite", "torch", "triton"}
+    heavy = {"numba", "llvmlite", "torch", "triton", "pydantic", "ray"}
     run_python("-c", f"import sys, shardwright.kernels; assert not {heavy} & set(sys.modules)")
 
 
@@ -36,7 +36,8 @@ def test_importing_the_kernels_loads_no_compiler():
 @pytest.mark.parametrize(("name", "features"), [("x86-64", ""), ("haswell", "+avx2,+fma,+f16c")])
 def test_older_processors_give_the_same_bytes(name, features):
     files = [
-        f"tests/kernels/test_{x}.py" for x in ("golden", "weight_only", "casting", "calibrated")
+        f"tests/kernels/test_{x}.py"
+        for x in ("golden", "weight_only", "casting", "calibrated", "blocks")
     ]
     chosen = "(golden and fp16-kernel) or every_pair or every_value or every_float16"
     run_python(
@@ -61,8 +62,10 @@ HALF, SM80 = np.dtype(np.float16), Packing("w8a16", "sm80")
         (packing.pack, {"packing": SM80, "paired": False, "aligned": True}, "zip1", "vpunpck"),
         (rounding.round_rows, {"dtype": HALF, "fp8": True}, "fdiv", "vdivps"),
         (conversion.cast, {"source": HALF, "target": np.dtype(np.float32)}, "fcvtl", "vcvtph2ps"),
+        (fp4.quantize_nvfp4, {"dtype": HALF, "modelopt": True, "search": None}, "fdiv", "vdivps"),
+        (block_fp8.quantize, {"dtype": HALF, "kind": "source"}, "fdiv", "vdivps"),
     ],
-    ids=["quantize", "pack", "round", "cast"],
+    ids=["quantize", "pack", "round", "cast", "nvfp4", "block-fp8"],
 )
 def test_the_same_code_is_vectorised_for_arm_and_avx2(kernel, variant, neon, avx2):
     llvm.initialize_all_targets()

@@ -25,3 +25,13 @@ def cast(code: Code, rows: Value, out: Value, *, source: Dtype, target: Dtype) -
             converted = bits if source == target else narrow(widen(bits, source), target)
             (out + (row.index * row.length + k) * target.itemsize).store(converted)
     return peak.result()
+
+
+@Kernel
+def peak(code: Code, rows: Value, *, dtype: Dtype) -> Value:
+    """Gives the bits of the largest magnitude."""
+    largest = Peak(code, bits_type(dtype), 32)
+    for row in each_row(code, rows, dtype.itemsize):
+        for k, lanes in code.spans(row.start, row.stop, 32):
+            largest.add(magnitude(load_bits(row.address, k, lanes, dtype)))
+    return largest.result()

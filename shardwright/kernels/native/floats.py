@@ -26,6 +26,10 @@ def magnitude(bits: Value) -> Value:
     return bits & (1 << bits.element.width - 1) - 1
 
 
+def absolute(values: Value) -> Value:
+    return magnitude(values.view(I32)).view(F32)
+
+
 def is_non_finite(magnitudes: Value, dtype: Dtype) -> Value:
     return magnitudes >= int(np.array(np.inf, dtype).view(f"i{dtype.itemsize}"))
 
@@ -64,6 +68,22 @@ def round_small_float(values: Value, mantissa_bits: int, min_exponent: int) -> t
     anchor = binade + (dropped << 23)
     total = size.view(F32) + anchor.view(F32)
     return (binade - lowest >> dropped) + (total.view(I32) - anchor), total - anchor.view(F32)
+
+
+def widen_small_float(bits: Value, mantissa_bits: int, min_exponent: int) -> Value:
+    """The inverse of `round_small_float`. It avoids float32's subnormals, which are slow."""
+    normal = ((bits << 23 - mantissa_bits) + (126 + min_exponent << 23)).view(F32)
+    return normal.min(normal.multiply_add(2, -(2.0**min_exponent)))
+
+
+def rounded_to(values: Value, dtype: Dtype) -> Value:
+    """The result of arithmetic in a dtype, from the same arithmetic in float32."""
+    return widen(narrow(values, dtype), dtype)
+
+
+def power_of_two_above(sizes: Value) -> Value:
+    """The biased exponent of the smallest power of two that is no smaller."""
+    return (sizes.view(I32) + 0x7FFFFF >> 23).where(sizes > 2.0**-127, 0)
 
 
 class Peak:

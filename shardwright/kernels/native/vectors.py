@@ -78,7 +78,7 @@ class Value:
     def max(self, other: Value | float) -> Value:
         return self.where(self > other, other)
 
-    def multiply_add(self, factor: Value, addend: Value | float) -> Value:
+    def multiply_add(self, factor: Value | float, addend: Value | float) -> Value:
         """Rounded once or twice, whichever the processor does faster."""
         operands = (*self.aligned(factor), self.aligned(addend)[1])
         return self._intrinsic("fmuladd", self.value.type, operands)
@@ -171,6 +171,16 @@ class Code:
     def constant(self, element: ir.Type, number: float, lanes: int = 1) -> Value:
         content = number if lanes == 1 else [number] * lanes
         return Value(self, _shaped(element, lanes)(content))
+
+    def vector(self, element: ir.Type, numbers: list[int]) -> Value:
+        return Value(self, ir.VectorType(element, len(numbers))(numbers))
+
+    def buffer(self, size: int) -> Value:
+        """The address of uninitialised bytes on the stack, which start on a cache line."""
+        with self.builder.goto_entry_block():
+            slot = self.builder.alloca(ir.ArrayType(I8, size))
+            slot.align = 64
+        return Value(self, self.builder.ptrtoint(slot, I64))
 
     def call(self, name: str, result: ir.Type, operands: Any, **options: Any) -> ir.Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
