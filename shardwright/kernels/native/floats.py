@@ -26,10 +26,6 @@ def magnitude(bits: Value) -> Value:
     return bits & (1 << bits.element.width - 1) - 1
 
 
-def absolute(values: Value) -> Value:
-    return magnitude(values.view(I32)).view(F32)
-
-
 def is_non_finite(magnitudes: Value, dtype: Dtype) -> Value:
     return magnitudes >= int(np.array(np.inf, dtype).view(f"i{dtype.itemsize}"))
 

@@ -10,7 +10,6 @@ from shardwright.kernels.native.floats import (
     ROUNDER,
     Dtype,
     Peak,
-    absolute,
     narrow,
     power_of_two_above,
     round_small_float,
@@ -74,7 +73,7 @@ def quantize_nvfp4(
 
     def searched(tile: Tile, nearest: Value) -> Value:
         signed = search == "hessian"
-        weights = tile.weights if signed else [absolute(weight) for weight in tile.weights]
+        weights = tile.weights() if signed else tile.sizes()
         table = importance + tile.index * (RUN * (RUN + 1) // 2 if signed else RUN) * VECTOR_BYTES
         best, least = Variable(nearest), Variable(code.constant(F32, np.inf, LANES))
         # The order is 0 to 6 and then -2 and -1, so that the nearest scale wins a tie.
@@ -89,12 +88,11 @@ def quantize_nvfp4(
             least.value = loss.min(least.value)
         return best.value
 
-    def encode(weight: Value, divisor: Value, step: Value) -> tuple[Value, Value]:
-        size = absolute(weight)
+    def encode(size: Value, divisor: Value, step: Value) -> tuple[Value, Value]:
         field, rounded = _round(size / divisor)
-        return field | _sign(weight < 0, code), rounded.multiply_add(step * -1, size)
+        return field, rounded.multiply_add(step * -1, size)
 
-    return quantize_tiles(code, rows, codes, scales, totals, dtype, 16, 4, choose, encode)
+    return quantize_tiles(code, rows, codes, scales, totals, dtype, 16, 4, choose, encode, _negative)
 
 
 @Kernel
@@ -109,7 +107,7 @@ def quantize_mxfp4(
     modelopt: bool,
     search: bool,
 ) -> Value:
-    """Non-zero if a weight is not finite."""
+    """Non-zero if a weight is not finite. A search has no use for `modelopt`."""
 
     def reciprocal(exponent: Value) -> Value:
         return (code.constant(I32, 254) - exponent << 23).view(F32)
@@ -127,7 +125,7 @@ def quantize_mxfp4(
             lower = (exponent - 1).max(0)
             wide, tight = (
                 tile.across_block(
-                    _loss([_miss(absolute(w) * reciprocal(e), False) for w in tile.weights]),
+                    _loss([_miss(size * reciprocal(e), False) for size in tile.sizes()]),
                     Value.__add__,
                 )
                 for e in (exponent, lower)
@@ -136,18 +134,18 @@ def quantize_mxfp4(
         step = (exponent << 23).max(1 << 22).view(F32)
         return Scale(exponent.to(I8), reciprocal(exponent), step)
 
-    def encode(weight: Value, factor: Value, step: Value) -> tuple[Value, Value]:
-        size = absolute(weight)
-        steps, sign = size * factor, _sign(weight < 0, code)
-        if modelopt and not search:
-            # ModelOpt rounds ties towards zero and calls 0 negative. A tie's last bit is 0, so
+    def encode(size: Value, factor: Value, step: Value) -> tuple[Value, Value]:
+        steps = size * factor
+        if modelopt:
+            # ModelOpt rounds ties towards zero. A tie's last bit is 0, so
             # moving each such value one place down changes the rounding of ties alone.
             steps = (steps.max(0.125).view(I32) - 1 | 1).view(F32)
-            sign = _sign(code.constant(F32, 0) >= weight, code)
         field, rounded = _round(steps)
-        return field | sign, rounded.multiply_add(step * -1, size)
+        return field, rounded.multiply_add(step * -1, size)
 
-    return quantize_tiles(code, rows, codes, scales, totals, dtype, 32, 4, choose, encode)
+    # ModelOpt gives 0 the sign of a negative number.
+    negative = (lambda bits: bits < 1) if modelopt else _negative
+    return quantize_tiles(code, rows, codes, scales, totals, dtype, 32, 4, choose, encode, negative)
 
 
 @Kernel
@@ -227,8 +225,9 @@ def _nibbles(address: Value) -> Value:
     return concatenate([(address + offset).load(I32) >> shifts for offset in (0, 4)])
 
 
-def _sign(negative: Value, code: Code) -> Value:
-    return code.constant(I32, 8, LANES).where(negative, 0)
+def _negative(bits: Value) -> Value:
+    """Whether a float is below zero, which -0 is not."""
+    return bits - 1 < -1
 
 
 def _binade(steps: Value) -> Value:

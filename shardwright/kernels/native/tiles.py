@@ -25,32 +25,39 @@ LANES, RUN = 8, 16
 TILE = LANES * RUN
 VECTOR_BYTES = 4 * LANES
 _STAGED_TILES = 4
-_STAGED_BYTES = (RUN + 2) * VECTOR_BYTES
+_STAGED_BYTES = (RUN + 4) * VECTOR_BYTES
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`weights[i]` holds element i of each run, as float32. The tile is a row's `index`-th."""
+    """A row's `index`-th tile. `bits[i]` holds word i of each run."""
 
     index: Value
-    weights: list[Value]
-    _bits: list[Value]
-    _dtype: Dtype
-    _block: int
+    bits: list[Value]
+    dtype: Dtype
+    block: int
+
+    def weights(self) -> list[Value]:
+        """For each i, element i of each run as float32."""
+        return [weight for bits in self.bits for weight in _widen(bits, self.dtype)]
+
+    def sizes(self) -> list[Value]:
+        """The magnitudes of `weights`."""
+        return [size for bits in self.bits for size in _widen(magnitude(bits), self.dtype)]
 
     def largest(self, key: Callable[[Value], Value]) -> Value:
         """For each lane's block, the float whose bits are the largest `key(bits)`, or 0."""
-        top = key(self._bits[0]).max(0)
-        for bits in self._bits[1:]:
+        top = key(self.bits[0]).max(0)
+        for bits in self.bits[1:]:
             top = top.max(key(bits))
-        if self._dtype.itemsize == 2:
+        if self.dtype.itemsize == 2:
             top = top.max(top.shuffle(lane ^ 1 for lane in range(2 * LANES)))
-            top = _widen_pairs(top.view(I32), self._dtype)[0].view(I32)
+            top = _widen(top, self.dtype)[0].view(I32)
         return self.across_block(top, Value.max).view(F32)
 
     def across_block(self, values: Value, join: Callable[[Value, Value], Value]) -> Value:
         """Join the values of the lanes that share a block."""
-        for level in range((self._block // RUN).bit_length() - 1):
+        for level in range((self.block // RUN).bit_length() - 1):
             values = join(values, values.shuffle(lane ^ 1 << level for lane in range(LANES)))
         return values
 
@@ -74,57 +81,73 @@ def quantize_tiles(
     bits: int,
     choose: Callable[[Tile, Value], Scale],
     encode: Callable[[Value, Value, Value], tuple[Value, Value]],
+    negative: Callable[[Value], Value] | None = None,
 ) -> Value:
     """Non-zero if a weight is not finite.
 
     `choose(tile, peaks)` gives the scales. `encode(weight, operand, step)` gives a code and its
-    error. The code is in the low bits of a word whose low half is otherwise zero.
+    error. The code is in the low bits of a word whose low half is otherwise zero. If codes have a
+    sign bit, `negative(bits)` sets it, and `encode` is given magnitudes.
     """
     size, worst = dtype.itemsize, Variable(code.constant(I32, 0, LANES))
     stage, spare = code.buffer(_STAGED_TILES * _STAGED_BYTES), code.buffer(TILE * 4)
+    halves, per_half = code.buffer(bits * VECTOR_BYTES), 16 // bits
     for row in each_row(code, rows, size):
         meters = [Meter(code, LANES), Meter(code, LANES)]
         for first in code.range(row.start, row.stop, _STAGED_TILES * TILE):
             last = (first + _STAGED_TILES * TILE).min(row.stop)
+            # A short last tile is padded with zeros, and its results are copied from `spare`.
+            short = (last - first) % TILE
+            whole, origin = last - short, row.index * row.length
+            with code.when(short > 0):
+                spare.store(code.constant(I32, 0, TILE * size // 4))
+                _copy(spare, row.address + whole * size, short * size, RUN * size)
             # Choosing a scale is a long chain of dependent steps. In a loop of their own, the
             # chains of neighbouring tiles overlap.
             for k in code.range(first, last, TILE):
-                count, source = last - k, row.address + k * size
-                with code.when(count < TILE):
-                    spare.store(code.constant(I32, 0, TILE * size // 4))
-                    _copy(spare, source, count * size, RUN * size)
-                tile = _load(spare.where(count < TILE, source), k // TILE, dtype, block)
+                source = (row.address + k * size).where(k < whole, spare)
+                tile = Tile(k // TILE, _load(source, dtype), dtype, block)
                 slot = stage + (k - first) // TILE * _STAGED_BYTES
-                for index, weight in enumerate(tile.weights):
+                for index, weight in enumerate(tile.sizes() if negative else tile.weights()):
                     (slot + index * VECTOR_BYTES).store(weight)
+                if negative:
+                    (slot + (RUN + 2) * VECTOR_BYTES).store(_signs(tile, negative))
                 peaks = tile.largest(magnitude)
                 worst.value = worst.value.max(peaks.view(I32))
                 scale = choose(tile, peaks)
                 (slot + RUN * VECTOR_BYTES).store(scale.operand)
                 (slot + (RUN + 1) * VECTOR_BYTES).store(scale.step)
                 width = scale.stored.element.width // 8
-                target = scales + (row.index * row.length + k) // block * width
-                stored = scale.stored.shuffle(range(0, LANES, block // RUN))
-                _store(target, stored, count, count // block * width, 1, spare)
+                target = (scales + (origin + k) // block * width).where(k < whole, spare)
+                target.store(scale.stored.shuffle(range(0, LANES, block // RUN)))
+            _copy(scales + (origin + whole) // block * width, spare, short // block * width, width)
             for k in code.range(first, last, TILE):
                 row.prefetch(k * size, TILE * size)
                 slot = stage + (k - first) // TILE * _STAGED_BYTES
                 operand, step = ((slot + i * VECTOR_BYTES).load(F32, LANES) for i in (RUN, RUN + 1))
-                fields = []
-                for index in range(RUN):
-                    weight = (slot + index * VECTOR_BYTES).load(F32, LANES)
-                    field, error = encode(weight, operand, step)
-                    meters[index % 2].add(error, weight)
-                    fields.append(field)
-                target = codes + (row.index * row.length + k) // (8 // bits)
-                count = last - k
-                _store(target, _pack(fields, bits), count, count // (8 // bits), 8, spare)
+                # Unrolled any further, this loop would need more registers than AVX2 has.
+                for offset in code.range(0, RUN * VECTOR_BYTES, 4 * VECTOR_BYTES):
+                    for part in range(0, 4, per_half):
+                        half = code.constant(I32, 0, LANES)
+                        for index in range(per_half):
+                            weight = (slot + offset + (part + index) * VECTOR_BYTES).load(F32, LANES)
+                            field, error = encode(weight, operand, step)
+                            meters[index % 2].add(error, weight)
+                            half |= field << index * bits
+                        (halves + (offset + part * VECTOR_BYTES) // per_half).store(half)
+                words = _join([(halves + i * VECTOR_BYTES).load(I32, LANES) for i in range(bits)])
+                if negative:
+                    words |= (slot + (RUN + 2) * VECTOR_BYTES).load(I32, words.lanes)
+                order = (w * LANES + lane for lane in range(LANES) for w in range(bits // 2))
+                target = (codes + (origin + k) // (8 // bits)).where(k < whole, spare)
+                target.store(words.shuffle(order))
+            _copy(codes + (origin + whole) // (8 // bits), spare, short // (8 // bits), 8)
         for meter in meters:
             meter.add_to(totals)
     return is_non_finite(worst.value.largest(), np.dtype(np.float32))
 
 
-def _load(source: Value, index: Value, dtype: Dtype, block: int) -> Tile:
+def _load(source: Value, dtype: Dtype) -> list[Value]:
     """Transpose squares of four words a side, two squares to a vector."""
     run_bytes, words = RUN * dtype.itemsize, []
     for offset in range(0, run_bytes, 16):
@@ -137,40 +160,37 @@ def _load(source: Value, index: Value, dtype: Dtype, block: int) -> Tile:
                 for half in (0, 2)
             ]
         words += vectors
+    return [word.view(bits_type(dtype)) for word in words]
+
+
+def _widen(bits: Value, dtype: Dtype) -> list[Value]:
+    """A vector of words as float32: for 16-bit floats, the even ones and then the odd."""
+    words = bits.view(I32)
     if dtype == np.float32:
-        weights = [word.view(F32) for word in words]
-    else:
-        weights = [weight for word in words for weight in _widen_pairs(word, dtype)]
-    return Tile(index, weights, [word.view(bits_type(dtype)) for word in words], dtype, block)
-
-
-def _widen_pairs(words: Value, dtype: Dtype) -> list[Value]:
-    """The even and the odd 16-bit floats."""
+        return [words.view(F32)]
     if dtype != np.float16:
         return [(words << 16).view(F32), (words & -(2**16)).view(F32)]
-    return [widen(words.view(I16).shuffle(range(odd, 2 * LANES, 2)), dtype) for odd in (0, 1)]
+    both = widen(bits.shuffle([*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)]), dtype)
+    return [both.shuffle(range(first, first + LANES)) for first in (0, LANES)]
 
 
-def _pack(fields: list[Value], bits: int) -> Value:
-    """Each run's codes as words, the first in the lowest bits, one run after another."""
-    halves, per_half = [], 16 // bits
-    for first in range(0, RUN, per_half):
-        half = fields[first]
-        for index in range(1, per_half):
-            half |= fields[first + index] << index * bits
-        halves.append(half)
-    words = [low & 0xFFFF | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
-    order = (word * LANES + lane for lane in range(LANES) for word in range(len(words)))
-    return concatenate(words).shuffle(order)
+def _signs(tile: Tile, negative: Callable[[Value], Value]) -> Value:
+    """The top bit of each 4-bit code, placed as `_join` places the others."""
+    per_word, halves = 4 // tile.dtype.itemsize, []
+    for first in range(0, RUN, 4):
+        half = tile.index.code.constant(I32, 0, LANES)
+        for index in range(0, 4, per_word):
+            bits = tile.bits[(first + index) // per_word]
+            places = [8 << 4 * (index + odd) for odd in range(per_word)] * LANES
+            half |= bits.code.vector(bits.element, places).where(negative(bits), 0).view(I32)
+        halves.append(half | half >> 16)
+    return _join(halves)
 
 
-def _store(
-    target: Value, content: Value, count: Value, size: Value, unit: int, spare: Value
-) -> None:
-    """Store a tile's share of an output: only `size` bytes, if `count` weights fill no tile."""
-    spare.where(count < TILE, target).store(content)
-    with target.code.when(count < TILE):
-        _copy(target, spare, size, unit)
+def _join(halves: list[Value]) -> Value:
+    """Words from the low halves of pairs of others: each lane's first word, then its second."""
+    pairs = zip(halves[0::2], halves[1::2], strict=True)
+    return concatenate([low & 0xFFFF | high << 16 for low, high in pairs])
 
 
 def _copy(target: Value, source: Value, size: Value, unit: int) -> None:

@@ -202,7 +202,7 @@ class Code:
         yield index.value
         self._keep_rolled()
         index.value += step
-        builder.branch(test)
+        self._forbid_unrolling(builder.branch(test))
         builder.position_at_end(end)
 
     def spans(
@@ -222,9 +222,16 @@ class Code:
         self.builder.fence("seq_cst")
 
     def _keep_rolled(self) -> None:
-        # An opaque call stops LLVM from vectorising and unrolling the loop again, which would
+        # An opaque call stops LLVM from vectorising the loop again, which would
         # take most of the compile time. It emits no instruction.
         self.call("llvm.sideeffect", ir.VoidType(), [])
+
+    def _forbid_unrolling(self, back_edge: ir.Instruction) -> None:
+        # LLVM knows a loop's settings by a node whose first operand is that node itself.
+        module = self.builder.module
+        settings = module.add_metadata([back_edge.parent.name])
+        settings.operands = (settings, module.add_metadata(["llvm.loop.unroll.disable"]))
+        back_edge.set_metadata("llvm.loop", settings)
 
 
 def concatenate(parts: list[Value]) -> Value:
