@@ -8,17 +8,27 @@ import numpy as np
 from shardwright.kernels.arrays import FLOATS, Array, check_array, output
 from shardwright.kernels.outcomes import NonFiniteError
 
+_UNCACHED_BYTES = 4 << 20
+
 
 def cast(source: Array, out: Array) -> Array:
     """Fill `out` with a vector or matrix of either orientation, rounding to nearest even."""
     from shardwright.kernels.native import conversion
-    from shardwright.kernels.native.rows import Rows
+    from shardwright.kernels.native.rows import LINE_BYTES, Rows
 
     check_array("source", source, FLOATS, (1, 2))
     check_array("out", out, FLOATS, (1, 2, 3))
     out = output(out, source.shape, out.dtype, source)
     rows = Rows(source.reshape(1, -1) if source.flags.c_contiguous else np.atleast_2d(source))
-    bits = conversion.cast(rows.address, out.ctypes.data, source=source.dtype, target=out.dtype)
+    # A transposed matrix is written in short runs, which the processor cannot fetch ahead.
+    uncached = (
+        out.nbytes >= _UNCACHED_BYTES
+        and source.strides[-1] != source.itemsize
+        and out.ctypes.data % LINE_BYTES == source.shape[-1] % 32 == 0
+    )
+    bits = conversion.cast(
+        rows.address, out.ctypes.data, source=source.dtype, target=out.dtype, uncached=uncached
+    )
     _check_fits(_finite(bits, source.dtype), out.dtype, wider=source.dtype)
     return out
 

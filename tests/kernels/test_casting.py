@@ -58,3 +58,10 @@ def test_overflow_names_a_dtype_that_would_work(source, fits, overflows):
     assert np.isfinite(kernels.cast(np.array([fits], source), out))
     with pytest.raises(kernels.NonFiniteError, match=f"--dtype {np.dtype(source)}"):
         kernels.cast(np.array([-overflows], source), out)
+
+
+@pytest.mark.parametrize(("inputs", "shift"), [(1056, 0), (1056, 2), (1050, 0)])
+def test_a_large_transposed_matrix_whether_or_not_its_rows_fill_cache_lines(inputs, shift):
+    source = np.random.default_rng(0).random((inputs, 2001), np.float32).T
+    out = kernels.allocate(source.size * 2 + shift)[shift:].view(np.float16).reshape(source.shape)
+    np.testing.assert_array_equal(kernels.cast(source, out), source.astype(np.float16))

@@ -17,13 +17,12 @@ from shardwright.kernels.native.floats import (
     power_of_two_above,
     rounded_to,
     widen,
-    widen_small_float,
 )
 from shardwright.kernels.native.rows import each_row
 from shardwright.kernels.native.vectors import F32, I8, I16, I32, Code, Value, Variable, concatenate
 
 _LANES = 32
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT16, _FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 _NAN = 0x7F
 
 # Each column of blocks keeps a vector of running peaks, and then its current scale.
@@ -84,7 +83,7 @@ def quantize(
             (scales + position * stored.itemsize).store(narrow(scale, stored))
         for index in code.range(top, (top + height).min(count)):
             row, below = matrix + index * stride, matrix + (index + height).min(count - 1) * stride
-            meters = [Meter(code, 8), Meter(code, 8)]
+            meter = Meter(code, 8)
             for column in code.range(0, columns):
                 slot = state + column * STATE_BYTES
                 peaks, scale = Variable(slot.load(element, held)), (slot + _PEAKS_BYTES).load(F32)
@@ -93,11 +92,10 @@ def quantize(
                     for line in range(0, lanes * dtype.itemsize, 64):
                         (below + stride + k * dtype.itemsize + line).prefetch()
                     watch(peaks, below, k, lanes)
-                    encoded = _encode(row, k, lanes, scale, meters, dtype, kind)
+                    encoded = _encode(row, k, lanes, scale, meter, dtype, kind)
                     (codes + index * length + k).store(encoded)
                 slot.store(peaks.value)
-            for meter in meters:
-                meter.add_to(totals)
+            meter.add_to(totals)
     return is_non_finite(worst.value, dtype)
 
 
@@ -126,10 +124,10 @@ def dequantize(
             for k, lanes in code.spans(start.max(row.start), (start + width).min(row.stop), 16):
                 codes = (row.address + k).load(I8, lanes)
                 worst.add(magnitude(codes))
-                wide = codes.to(I32)
-                product = (widen_small_float(wide & 0x7F, 3, -6) * step).view(I32)
-                peak.add(magnitude(product))
-                value = (product ^ wide >> 7 << 31).view(F32)
+                # With its exponent one place lower, a code is the float16 of a 256th of its value.
+                wide = codes.to(I16)
+                value = widen(wide + (wide & 0x80) << 7, _FLOAT16) * 256 * step
+                peak.add(magnitude(value.view(I32)))
                 (out + (row.index * row.length + k) * dtype.itemsize).store(narrow(value, dtype))
     return peak.result().where(worst.result() < _NAN, 0x7FC00000)
 
@@ -145,9 +143,9 @@ def _scale(peak: Value, dtype: Dtype, kind: str) -> Value:
 
 
 def _encode(
-    row: Value, k: Value, lanes: int, scale: Value, meters: list[Meter], dtype: Dtype, kind: str
+    row: Value, k: Value, lanes: int, scale: Value, meter: Meter, dtype: Dtype, kind: str
 ) -> Value:
-    def rounded(size: Value, meter: Meter) -> Value:
+    def rounded(size: Value) -> Value:
         steps = size / scale
         if kind == "source" and dtype == ml_dtypes.bfloat16:
             # The quotient of two bfloat16 is never halfway between two others.
@@ -170,15 +168,15 @@ def _encode(
         bits = load_bits(row, k + first, min(lanes, 16), dtype)
         sizes = magnitude(bits)
         if lanes == 1:
-            fields = rounded(widen(sizes, dtype), meters[0]).to(I16)
+            fields = rounded(widen(sizes, dtype)).to(I16)
         elif dtype == ml_dtypes.bfloat16:
             words = sizes.view(I32)
-            even = rounded((words << 16).view(F32), meters[0]).view(I16)
-            odd = (rounded((words & -(2**16)).view(F32), meters[1]) << 16).view(I16)
+            even = rounded((words << 16).view(F32)).view(I16)
+            odd = (rounded((words & -(2**16)).view(F32)) << 16).view(I16)
             fields = even.shuffle((lane + lane % 2 * 16 for lane in range(16)), odd)
         else:
             halves = (widen(sizes.shuffle(range(8 * i, 8 * i + 8)), dtype) for i in (0, 1))
-            fields = concatenate(list(map(rounded, halves, meters))).to(I16)
+            fields = concatenate(list(map(rounded, halves))).to(I16)
         signs = bits >> 8 * dtype.itemsize - 8 & 0x80
         parts.append(fields | (signs.to(I16) if dtype == np.float32 else signs))
     return concatenate(parts).to(I8)

@@ -15,15 +15,22 @@ from shardwright.kernels.native.vectors import Code, Value
 
 
 @Kernel
-def cast(code: Code, rows: Value, out: Value, *, source: Dtype, target: Dtype) -> Value:
-    """Gives the bits of the source's largest magnitude."""
+def cast(
+    code: Code, rows: Value, out: Value, *, source: Dtype, target: Dtype, uncached: bool
+) -> Value:
+    """Gives the bits of the source's largest magnitude.
+
+    An `uncached` output is written past the cache. Its rows must be whole cache lines.
+    """
     peak = Peak(code, bits_type(source), 32)
     for row in each_row(code, rows, source.itemsize):
         for k, lanes in code.spans(row.start, row.stop, 32):
+            row.prefetch(k * source.itemsize, lanes * source.itemsize)
             bits = load_bits(row.address, k, lanes, source)
             peak.add(magnitude(bits))
             converted = bits if source == target else narrow(widen(bits, source), target)
-            (out + (row.index * row.length + k) * target.itemsize).store(converted)
+            (out + (row.index * row.length + k) * target.itemsize).store(converted, uncached)
+    code.fence()
     return peak.result()
 
 

@@ -92,7 +92,9 @@ def quantize_nvfp4(
         field, rounded = _round(size / divisor)
         return field, rounded.multiply_add(step * -1, size)
 
-    return quantize_tiles(code, rows, codes, scales, totals, dtype, 16, 4, choose, encode, _negative)
+    return quantize_tiles(
+        code, rows, codes, scales, totals, dtype, 16, 4, choose, encode, _negative
+    )
 
 
 @Kernel

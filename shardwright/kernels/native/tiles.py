@@ -93,7 +93,7 @@ def quantize_tiles(
     stage, spare = code.buffer(_STAGED_TILES * _STAGED_BYTES), code.buffer(TILE * 4)
     halves, per_half = code.buffer(bits * VECTOR_BYTES), 16 // bits
     for row in each_row(code, rows, size):
-        meters = [Meter(code, LANES), Meter(code, LANES)]
+        meter = Meter(code, LANES)
         for first in code.range(row.start, row.stop, _STAGED_TILES * TILE):
             last = (first + _STAGED_TILES * TILE).min(row.stop)
             # A short last tile is padded with zeros, and its results are copied from `spare`.
@@ -130,9 +130,11 @@ def quantize_tiles(
                     for part in range(0, 4, per_half):
                         half = code.constant(I32, 0, LANES)
                         for index in range(per_half):
-                            weight = (slot + offset + (part + index) * VECTOR_BYTES).load(F32, LANES)
+                            weight = (slot + offset + (part + index) * VECTOR_BYTES).load(
+                                F32, LANES
+                            )
                             field, error = encode(weight, operand, step)
-                            meters[index % 2].add(error, weight)
+                            meter.add(error, weight)
                             half |= field << index * bits
                         (halves + (offset + part * VECTOR_BYTES) // per_half).store(half)
                 words = _join([(halves + i * VECTOR_BYTES).load(I32, LANES) for i in range(bits)])
@@ -142,8 +144,7 @@ def quantize_tiles(
                 target = (codes + (origin + k) // (8 // bits)).where(k < whole, spare)
                 target.store(words.shuffle(order))
             _copy(codes + (origin + whole) // (8 // bits), spare, short // (8 // bits), 8)
-        for meter in meters:
-            meter.add_to(totals)
+        meter.add_to(totals)
     return is_non_finite(worst.value.largest(), np.dtype(np.float32))
 
 
