@@ -47,7 +47,7 @@ def placed(array: Array) -> Array:
 def cases() -> Iterator[Case]:
     for dtype in (np.float16, ml_dtypes.bfloat16):
         stored = gaussian((OUTPUTS, INPUTS), dtype)
-        views = (("[out, in]", stored.T, 0.5), ("[in, out]", stored.reshape(INPUTS, -1), 0.35))
+        views = (("[out, in]", stored.T, 0.5), ("[in, out]", stored.reshape(INPUTS, -1), 0.55))
         for orientation, weight, target in views:
             for bits in (8, 4):
                 for kernel in (kernels.quantize, kernels.quantize_measured):
@@ -58,7 +58,7 @@ def cases() -> Iterator[Case]:
 
     integers = stored.view(np.int8).ravel()[: INPUTS * OUTPUTS].reshape(INPUTS, OUTPUTS)
     pack = partial(kernels.pack, mode="w8a16", layout="sm80")
-    yield Case("pack int8 [in, out]", integers, pack, 8, 0.35)
+    yield Case("pack int8 [in, out]", integers, pack, 8, 0.55)
     yield Case("pack int8 [out, in]", integers.reshape(OUTPUTS, INPUTS).T, pack, 8)
 
     def by_rows(kernel: Callable[..., object], argument: float, band: Array, out: Array) -> None:
@@ -80,7 +80,7 @@ def cases() -> Iterator[Case]:
     same, half = partial(cast, ml_dtypes.bfloat16), partial(cast, np.float16)
     yield Case("cast bfloat16 to bfloat16", stored.T, same, 16)
     yield Case("cast bfloat16 to float16", stored.T, half, 16)
-    yield Case("cast bfloat16 to float16, transposing", stored.reshape(INPUTS, -1), half, 16)
+    yield Case("cast bfloat16 to float16, transposing", stored.reshape(INPUTS, -1), half, 16, 0.55)
     yield Case("cast float32 to float16", gaussian((OUTPUTS // 2, INPUTS), np.float32).T, half, 16)
 
 

@@ -61,7 +61,12 @@ HALF, SM80 = np.dtype(np.float16), Packing("w8a16", "sm80")
         ),
         (packing.pack, {"packing": SM80, "paired": False, "aligned": True}, "zip1", "vpunpck"),
         (rounding.round_rows, {"dtype": HALF, "fp8": True}, "fdiv", "vdivps"),
-        (conversion.cast, {"source": HALF, "target": np.dtype(np.float32), "uncached": True}, "fcvtl", "vcvtph2ps"),
+        (
+            conversion.cast,
+            {"source": HALF, "target": np.dtype(np.float32), "uncached": True},
+            "fcvtl",
+            "vcvtph2ps",
+        ),
         (fp4.quantize_nvfp4, {"dtype": HALF, "modelopt": True, "search": None}, "fdiv", "vdivps"),
         (block_fp8.quantize, {"dtype": HALF, "kind": "source"}, "fdiv", "vdivps"),
     ],

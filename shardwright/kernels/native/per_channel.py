@@ -48,7 +48,7 @@ def quantize(
     zero = 2.0**23 + half_range
     element = bits_type(dtype)
     worst = Variable(code.constant(element, 0))
-    for row in each_row(code, columns, dtype.itemsize):
+    for row in each_row(code, columns, dtype.itemsize, whole=True):
         peak = Peak(code, element, 32)
         for k in code.range(0, row.length, 32):
             peak.add(magnitude(load_bits(row.address, k, 32, dtype)))

@@ -30,7 +30,7 @@ _FLOAT32 = np.dtype(np.float32)
 def row_maxima(code: Code, rows: Value, multipliers: Value, out: Value, *, dtype: Dtype) -> Value:
     """Non-zero if a weight is not finite, as are the other kernels here."""
     worst = Peak(code, I32, _LANES)
-    for row in each_row(code, rows, dtype.itemsize):
+    for row in each_row(code, rows, dtype.itemsize, whole=True):
         peak = Peak(code, I32, _LANES)
         for k, lanes in code.spans(0, row.length, _LANES):
             peak.add(magnitude(_load(row, k, lanes, multipliers, dtype).view(I32)))
@@ -82,7 +82,7 @@ def quantize_groups(
     """Also non-zero if a scale is too large for the dtype."""
     failed = Variable(code.constant(I32, 0) > 0)
     largest_scale = float(ml_dtypes.finfo(dtype).max)
-    for row in each_row(code, rows, dtype.itemsize):
+    for row in each_row(code, rows, dtype.itemsize, whole=True):
         meter = Meter(code, _LANES)
         groups = row.length // group_size
         # Choosing a scale is a long chain of dependent steps. In a loop of their own, the chains

@@ -16,7 +16,8 @@ LINE_BYTES = 64
 _STRIP_BYTES = 256
 _TILE_LINES = 32
 _TILE_BYTES = _STRIP_BYTES * _TILE_LINES
-_SEGMENT_LINES = 512
+# By the size of an element. Each is a multiple of every kernel's tile.
+_SEGMENT_LINES = {1: 256, 2: 512, 4: 512}
 
 
 class Rows:
@@ -32,7 +33,7 @@ class Rows:
         stride, line_stride = matrix.strides
         self._matrix, segment, scratch, panel_bytes = matrix, max(length, 1), 0, 0
         if line_stride != size and length > 1:
-            segment = length if whole else min(length, _SEGMENT_LINES)
+            segment = length if whole else min(length, _SEGMENT_LINES[size])
             # An odd number of cache lines apart, the rows of a strip fall in different sets.
             stride = -(-segment // _TILE_LINES) * _TILE_LINES * size
             stride = -(-stride // LINE_BYTES) * LINE_BYTES | LINE_BYTES
@@ -67,11 +68,12 @@ class Row:
             (self._next_row + offset + line).prefetch()
 
 
-def each_row(code: Code, rows: Value, itemsize: int) -> Iterator[Row]:
+def each_row(code: Code, rows: Value, itemsize: int, whole: bool = False) -> Iterator[Row]:
     """Loop over the matrix that `Rows.address` describes.
 
     A panel is one segment of a strip. The next panel is fetched and turned, a share after each
-    row of this one, so that waiting for memory overlaps the kernel's arithmetic.
+    row of this one, so that waiting for memory overlaps the kernel's arithmetic. A panel of `whole`
+    rows may not fit in the cache, so its lines are fetched before they are written.
     """
     matrix, count, length, segment, stride, line_stride, tile, panel_bytes = (
         (rows + 8 * field).load(I64) for field in range(8)
@@ -113,7 +115,7 @@ def each_row(code: Code, rows: Value, itemsize: int) -> Iterator[Row]:
                     line = next_start + share * _TILE_LINES
                     lines = (next_stop - line).min(_TILE_LINES)
                     _gather(code, source + line * line_stride, line_stride, lines, width, tile)
-                    _turn(code, tile, width, next_buffer + line * itemsize, stride, itemsize)
+                    _turn(code, tile, width, next_buffer + line * itemsize, stride, itemsize, whole)
 
 
 def _gather(
@@ -131,7 +133,7 @@ def _gather(
 
 
 def _turn(
-    code: Code, tile: Value, width: Value, target: Value, stride: Value, itemsize: int
+    code: Code, tile: Value, width: Value, target: Value, stride: Value, itemsize: int, fetch: bool
 ) -> None:
     """Transpose a tile in squares of 16 bytes a side, two squares to a vector."""
     side = 16 // itemsize
@@ -156,5 +158,6 @@ def _turn(
             address = target + offset // itemsize * stride + line * itemsize
             for vector in vectors:
                 address.store(vector)
-                (address + 2 * LINE_BYTES).prefetch()
+                if fetch:
+                    (address + 2 * LINE_BYTES).prefetch()
                 address += stride

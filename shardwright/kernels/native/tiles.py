@@ -19,7 +19,7 @@ from shardwright.kernels.native.floats import (
     widen,
 )
 from shardwright.kernels.native.rows import each_row
-from shardwright.kernels.native.vectors import F32, I8, I16, I32, Code, Value, Variable, concatenate
+from shardwright.kernels.native.vectors import F32, I8, I32, Code, Value, Variable, concatenate
 
 LANES, RUN = 8, 16
 TILE = LANES * RUN
