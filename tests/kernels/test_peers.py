@@ -99,7 +99,6 @@ def test_compressed_tensors_reads_the_words(bits):
     assert np.square(missed).sum() == pytest.approx(error.squared_error, rel=1e-3)
 
 
-@pytest.mark.slow
 def test_modelopt(tmp_path):
     python = os.environ.get("SHARDWRIGHT_TOOLS_PYTHON")
     if not python:
@@ -121,7 +120,6 @@ def test_modelopt(tmp_path):
             assert_same_bytes(codes, theirs[f"{name}.{scheme}"])
 
 
-@pytest.mark.slow
 def test_the_search_on_smollm2():
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     sums = np.zeros((2, 2))
@@ -135,6 +133,5 @@ def test_the_search_on_smollm2():
                     for search in (False, True)
                 ]
     plain, searched = np.sqrt(sums[:, 0] / sums[:, 1])
-    print(plain, searched)
     assert 0.094 < plain < 0.096
     assert searched < 0.082

@@ -25,7 +25,8 @@ def cast(
     peak = Peak(code, bits_type(source), 32)
     for row in each_row(code, rows, source.itemsize):
         for k, lanes in code.spans(row.start, row.stop, 32):
-            row.prefetch(k * source.itemsize, lanes * source.itemsize)
+            if uncached:
+                row.prefetch(k * source.itemsize, lanes * source.itemsize)
             bits = load_bits(row.address, k, lanes, source)
             peak.add(magnitude(bits))
             converted = bits if source == target else narrow(widen(bits, source), target)
