@@ -6,15 +6,20 @@ from typing import Literal
 
 from shardwright.blocks import Linear, Norm, Table
 from shardwright.errors import InputError
-from shardwright.tensors import FLOAT_DTYPES, Expr, StoredTensor, View
+from shardwright.tensors import FLOAT_DTYPES, Expr, StoredTensor
 
 
 class Weights:
-    """A `module` is a tensor's name without `.weight` or `.bias`."""
+    """A `module` is a tensor's name without `.weight` or `.bias`.
 
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
-        self._tensors = tensors
-        self._unused = dict.fromkeys(tensors)
+    `adapted` are the tensors that an adapter changes or adds, which a family reads like any others.
+    """
+
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], adapted: Mapping[str, Expr] | None = None
+    ) -> None:
+        self._tensors: dict[str, StoredTensor | Expr] = {**tensors, **(adapted or {})}
+        self._unused = dict.fromkeys(self._tensors)
         self.ignored: dict[str, str] = {}
         """The reason for leaving out each tensor that is."""
 
@@ -29,7 +34,7 @@ class Weights:
         """The first of these modules that is stored, or else the first."""
         return next((module for module in modules if self.has(f"{module}.weight")), modules[0])
 
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> View:
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> Expr:
         if name not in self._tensors:
             raise InputError(f"the source lacks the tensor {name!r}{self._lookalike(name)}")
         stored = self._tensors[name]
@@ -41,7 +46,7 @@ class Weights:
         if stored.dtype not in dtypes:
             raise InputError(f"the tensor {name!r} is {stored.dtype}, not {' or '.join(dtypes)}")
         self._unused.pop(name, None)
-        return stored.view()
+        return stored if isinstance(stored, Expr) else stored.view()
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Expr:
         """As `[outputs, inputs]`. `transposed` says that it is stored the other way round."""
@@ -93,7 +98,8 @@ class Weights:
             names = ", ".join(map(repr, list(self._unused)[:5]))
             raise InputError(
                 f"the source holds {len(self._unused)} tensor(s) that its settings do not "
-                f"account for: {names}. Check that the settings belong to these weights"
+                f"account for: {names}. Check that the settings belong to these weights. "
+                "--ignore PATTERN leaves tensors out on purpose"
             )
 
     def _lookalike(self, name: str) -> str:

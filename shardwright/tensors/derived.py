@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from shardwright.tensors.dtypes import Array
-from shardwright.tensors.expressions import Expr, Reader, Stacked, resized
+from shardwright.tensors.expressions import Expr, Reader, Stacked, Transposed, resized
 from shardwright.tensors.view import View
 
 NIBBLES = 8
@@ -42,30 +42,6 @@ class Elementwise(Expr):
     def evaluate(self, read: Reader) -> Array:
         sides = (side.evaluate(read).astype(np.float32) for side in (self.left, self.right))
         return getattr(np, self.operation)(*sides)
-
-
-@dataclass(frozen=True, slots=True)
-class Transposed(Expr):
-    """A matrix with its axes swapped. Make one with `transposed`."""
-
-    base: Expr
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape[::-1]
-
-    @property
-    def dtype(self) -> str:
-        return self.base.dtype
-
-    def _slice(self, axis: int, start: int, stop: int) -> Expr:
-        return Transposed(self.base.slice(1 - axis, start, stop))
-
-    def views(self) -> Iterator[View]:
-        return self.base.views()
-
-    def evaluate(self, read: Reader) -> Array:
-        return self.base.evaluate(read).T
 
 
 def transposed(expr: Expr) -> Expr:

@@ -55,6 +55,14 @@ class Expr(ABC):
         """Those ranges of an axis, joined in order."""
         return concat([self.slice(axis, span.start, span.stop) for span in ranges], axis)
 
+    def transpose(self) -> Expr:
+        """A matrix with its axes swapped."""
+        return Transposed(self)
+
+    def select(self, index: int) -> Expr:
+        """One entry of the first axis, without that axis."""
+        raise TypeError(f"a {type(self).__name__} has no entries to select")
+
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
         """A stored description keeps a tensor's shape, and forgets where it came from."""
@@ -116,6 +124,9 @@ class Fill(Expr):
     def _slice(self, axis: int, start: int, stop: int) -> Expr:
         return Fill(resized(self.size, axis, stop - start), self.value, self.element)
 
+    def select(self, index: int) -> Expr:
+        return Fill(self.size[1:], self.value, self.element)
+
     def views(self) -> Iterator[View]:
         yield from ()
 
@@ -150,6 +161,11 @@ class Concat(Expr):
                 kept.append(part.slice(axis, max(start - position, 0), min(stop, end) - position))
             position = end
         return concat(kept, axis)
+
+    def select(self, index: int) -> Expr:
+        if self.axis == 0:
+            return self._slice(0, index, index + 1).select(0)
+        return Concat(tuple(part.select(index) for part in self.parts), self.axis - 1)
 
     def views(self) -> Iterator[View]:
         for part in self.parts:
@@ -209,12 +225,39 @@ class Stacked(Expr):
             return Stacked(self.items[start:stop])
         return Stacked(tuple(item.slice(axis - 1, start, stop) for item in self.items))
 
+    def select(self, index: int) -> Expr:
+        return self.items[index]
+
     def views(self) -> Iterator[View]:
         for item in self.items:
             yield from item.views()
 
     def evaluate(self, read: Reader) -> Array:
         return np.stack([item.evaluate(read) for item in self.items])
+
+
+@dataclass(frozen=True, slots=True)
+class Transposed(Expr):
+    """A matrix with its axes swapped."""
+
+    base: Expr
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape[::-1]
+
+    @property
+    def dtype(self) -> str:
+        return self.base.dtype
+
+    def _slice(self, axis: int, start: int, stop: int) -> Expr:
+        return Transposed(self.base.slice(1 - axis, start, stop))
+
+    def views(self) -> Iterator[View]:
+        return self.base.views()
+
+    def evaluate(self, read: Reader) -> Array:
+        return self.base.evaluate(read).T
 
 
 @dataclass(frozen=True, slots=True)
@@ -263,6 +306,10 @@ class LowRankSum(Expr):
         left = self.left.slice(0, start, stop) if axis == 0 else self.left
         right = self.right.slice(1, start, stop) if axis == 1 else self.right
         return LowRankSum(self.base.slice(axis, start, stop), left, right, self.factor)
+
+    def transpose(self) -> Expr:
+        base, left, right = (part.transpose() for part in (self.base, self.right, self.left))
+        return LowRankSum(base, left, right, self.factor)
 
     def views(self) -> Iterator[View]:
         for operand in (self.base, self.left, self.right):

@@ -72,6 +72,12 @@ class View(Expr):
         first = self.first + index * self.strides[0]
         return View(self.tensor, first, self.size[1:], self.strides[1:])
 
+    def every(self, step: int, first: int) -> View:
+        """Every `step`th entry of the last axis, from `first` on."""
+        size = (*self.size[:-1], len(range(first, self.size[-1], step)))
+        strides = (*self.strides[:-1], self.strides[-1] * step)
+        return View(self.tensor, self.first + first * self.strides[-1], size, strides)
+
     def views(self) -> Iterator[View]:
         yield self
 

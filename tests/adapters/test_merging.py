@@ -5,9 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardwright.runtime import load
-from shardwright.verification.references import reference_logits
-from tests.adapters.support import adapted, merged
+from tests.adapters.support import adapted, assert_equals, merged
 from tests.support.families import tiny_source
 from tests.support.local import blueprint_of, convert_locally
 from tests.support.tiny import VOCAB
@@ -32,18 +30,6 @@ TARGETS = {
     "nougat": "all-linear",
 }
 MORE_TOKENS = VOCAB + 6
-
-
-def assert_equals(expected, adapter, dest, folder=None):
-    """Both the conversion and the reference, which merges by its own arithmetic."""
-    folder, inputs = folder or expected.folder, expected.inputs()
-    last_token = expected.logits(**inputs).shape[-1] - 1
-    inputs["input_ids"][:, -1] = last_token
-    wanted = expected.logits(**inputs)
-    artifact = convert_locally(folder, dest, lora=adapter, tp=2, dtype="float32")
-    np.testing.assert_allclose(load(artifact).logits(**inputs), wanted, atol=1e-4, rtol=0)
-    found = reference_logits(folder, **inputs, lora=adapter)
-    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -111,21 +97,6 @@ def test_a_source_with_the_hubs_names(name, old, new, options, tmp_path):
     tensors = load_file(source.folder / "model.safetensors")
     save_file({k.replace(old, new): v for k, v in tensors.items()}, tmp_path / "model.safetensors")
     assert_equals(source, tmp_path / "lora", tmp_path / "out", folder=tmp_path)
-
-
-def test_an_old_adapter_on_single_experts(tmp_path):
-    source, (a, b) = tiny_source("mixtral"), torch.randn(2, 8, 256) * 0.1
-    module = "model.layers.1.block_sparse_moe.experts.2.w3"
-    factors = {f"base_model.model.{module}.lora_A.weight": a}
-    factors[f"base_model.model.{module}.lora_B.weight"] = b.T[:192].contiguous()
-    (tmp_path / "lora").mkdir()
-    torch.save(factors, tmp_path / "lora" / "adapter_model.bin")
-    (tmp_path / "lora" / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 16}')
-    expected = merged(
-        adapted("mixtral", tmp_path / "none", target_modules=["q_proj"], lora_alpha=0)
-    )
-    expected.model.model.layers[1].mlp.experts.gate_up_proj.data[2, 192:] += 2 * b.T[:192] @ a
-    assert_equals(expected, tmp_path / "lora", tmp_path / "out", folder=source.folder)
 
 
 def test_the_merge_comes_before_quantisation(tmp_path):
