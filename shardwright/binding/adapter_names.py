@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection
 
 CONTAINERS = {"model", "transformer", "language_model", "backbone"}
 """They only hold the decoder, and vary with the class that was saved and with the release."""
-LAYER = re.compile(r"(?P<stack>(.*?\.)??(?P<list>layers|h|blocks)\.)(?P<index>\d+)\.(?P<rest>.+)")
+LAYER = re.compile(
+    r"(?P<stack>(.*?\.)??(?P<list>layers|h|blocks)\.)(?P<index>\d{1,9})\.(?P<rest>.+)"
+)
 
 
 def plain(name: str) -> str:

@@ -128,7 +128,7 @@ def _users(table: str, stored: Mapping[str, StoredTensor]) -> list[str]:
     stacks = {layer["stack"]: layer["list"] for layer in layers}
     users = [
         stack.removesuffix(f"{kind}.") + ("embed_tokens" if kind == "layers" else "wte") + ".weight"
-        for stack, kind in stacks.items()
+        for stack, kind in sorted(stacks.items(), key=lambda entry: "encoder" not in entry[0])
         if TEXT_STACK.fullmatch(plain(stack))
     ]
     if len(users) == 1 and not is_head(table) and not is_shared(table):

@@ -3,8 +3,8 @@
 PEFT would leave such a module as it starts, which loses part of the training without an error.
 """
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+import re
+from collections.abc import Collection, Iterator
 
 from shardwright.binding.adapter_experts import ONE_EXPERT, fused_name
 from shardwright.binding.adapter_names import LAYER, plain
@@ -19,20 +19,29 @@ ROUTERS = ("gate", "router")
 
 
 def check_targets(
-    source: Source, settings: AdapterSettings, trained: Iterable[str], changed: Collection[str]
+    source: Source, settings: AdapterSettings, trained: Collection[str], changed: Collection[str]
 ) -> None:
     """`trained` are the adapter's modules, and `changed` the stored tensors that it changes."""
-    depth = _depth(source.config)
-    for stored in source.tensors if settings.modules_to_save else ():
+    layers = filter(None, map(LAYER.fullmatch, trained))
+    stacks = {plain(layer["stack"]): layer["stack"] for layer in layers}
+    has_single_experts = any(ONE_EXPERT.fullmatch(f"{module}.weight") for module in trained)
+    for stored, layer in _loaded(source):
+        if stored in changed or is_table(stored):
+            continue
         module, _, leaf = stored.rpartition(".")
-        layer, is_saved = LAYER.fullmatch(stored), stored in changed or is_table(stored)
-        is_loaded = not stored.startswith("mtp.") and (not layer or int(layer["index"]) < depth)
-        is_weight = leaf == "weight" and not ONE_EXPERT.fullmatch(stored)
-        if is_weight and is_loaded and not is_saved and is_listed(module, settings.modules_to_save):
+        expert = ONE_EXPERT.fullmatch(stored)
+        is_module = leaf == "weight" and (has_single_experts or not expert)
+        if is_module and is_listed(module, settings.modules_to_save):
             raise lacking("modules_to_save", module)
-    for stored, name in _in_memory(source, trained, depth):
-        if stored not in changed and (option := _option_naming(name, source, stored, settings)):
-            raise lacking(option, name)
+        if not layer or not (stack := stacks.get(plain(layer["stack"]))):
+            continue
+        name = f"{stack}{layer['index']}.{layer['rest']}"
+        if settings.targets_parameter(parameter := _as_parameter(name)):
+            raise lacking("target_parameters", parameter)
+        module, is_matrix = name.removesuffix(".weight"), len(source.tensors[stored].shape) == 2
+        is_linear = is_module and is_matrix and not module.endswith(ROUTERS)
+        if is_linear and settings.targets_module(module):
+            raise lacking("target_modules", module)
 
 
 def lacking(option: str, name: str) -> InputError:
@@ -42,31 +51,18 @@ def lacking(option: str, name: str) -> InputError:
     )
 
 
-def _in_memory(source: Source, trained: Iterable[str], depth: float) -> Iterator[tuple[str, str]]:
-    """Each tensor of the stacks of layers that were trained, with its name in that model."""
-    layers = filter(None, map(LAYER.fullmatch, trained))
-    stacks = {plain(layer["stack"]): layer["stack"] for layer in layers}
-    for stored in source.tensors:
-        layer = LAYER.fullmatch(stored)
-        if layer and (stack := stacks.get(plain(layer["stack"]))) and int(layer["index"]) < depth:
-            yield stored, f"{stack}{layer['index']}.{layer['rest']}"
+def _loaded(source: Source) -> Iterator[tuple[str, re.Match[str] | None]]:
+    """Leaves out a draft layer, under `mtp` or after the last, which transformers does not load."""
+    text = source.config.get("text_config")
+    depth = (text if isinstance(text, dict) else source.config).get("num_hidden_layers")
+    for name in source.tensors:
+        layer = LAYER.fullmatch(name)
+        is_past_the_last = layer and isinstance(depth, int) and int(layer["index"]) >= depth
+        if not is_past_the_last and not name.startswith("mtp."):
+            yield name, layer
 
 
-def _depth(config: dict[str, Any]) -> float:
-    """Some sources store a draft layer after the last, which transformers does not load."""
-    text = config.get("text_config")
-    depth = (text if isinstance(text, dict) else config).get("num_hidden_layers")
-    return depth if isinstance(depth, int) else float("inf")
-
-
-def _option_naming(name: str, source: Source, stored: str, settings: AdapterSettings) -> str | None:
-    module, _, leaf = name.rpartition(".")
-    parameter = name
-    if (one := ONE_EXPERT.fullmatch(name)) and (fused := fused_name(one["matrix"])):
-        parameter = f"{one['module']}.{fused[0]}"
-    if settings.targets_parameter(parameter.replace(".block_sparse_moe.", ".mlp.")):
-        return "target_parameters"
-    is_matrix = leaf == "weight" and len(source.tensors[stored].shape) == 2
-    if is_matrix and not one and not module.endswith(ROUTERS) and settings.targets_module(module):
-        return "target_modules"
-    return None
+def _as_parameter(name: str) -> str:
+    if (expert := ONE_EXPERT.fullmatch(name)) and (fused := fused_name(expert["matrix"])):
+        name = f"{expert['module']}.{fused[0]}"
+    return name.replace(".block_sparse_moe.", ".mlp.")

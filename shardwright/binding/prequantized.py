@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 
@@ -16,7 +17,17 @@ from shardwright.binding.prequantized_settings import (
 )
 from shardwright.binding.weights import Weights
 from shardwright.errors import InputError
-from shardwright.tensors import Array, Expr, Fill, Quantized, Reader, Scaled, StoredTensor, View
+from shardwright.tensors import (
+    FLOAT_DTYPES,
+    Array,
+    Expr,
+    Fill,
+    Quantized,
+    Reader,
+    Scaled,
+    StoredTensor,
+    View,
+)
 from shardwright.tensors.derived import NIBBLES, Elementwise, Nibbles
 from shardwright.tensors.notes import Note, noted
 from shardwright.tensors.scales import (
@@ -96,6 +107,10 @@ class PrequantizedWeights(Weights):
     def has(self, name: str) -> bool:
         stem = name.removesuffix("weight")
         return any(map(super().has, (name, *(stem + suffix for suffix in PACKED))))
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> View:
+        """A quantised source takes no adapter, so every tensor is as it was stored."""
+        return cast(View, super().tensor(name, *shape, dtypes=dtypes))
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Expr:
         if f"{module}.qweight" in self._tensors:

@@ -1,5 +1,7 @@
 """`merge_adapter` on models whose names in memory differ from the stored ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from shardwright.sources import open_adapter, open_source, read_array
 from shardwright.storage import locate
 from tests.adapters.support import adapted, merged
 from tests.support.families import TinySource
-from tests.support.tiny import VOCAB, saved
+from tests.support.tiny import VOCAB, llama_config, saved
 
 TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": VOCAB}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
@@ -52,3 +54,19 @@ def test_experts_that_are_stored_inputs_first(parameters, tmp_path):
     options = {"target_modules": ["q_proj"], "target_parameters": parameters}
     result = assert_merges(config, auto, tmp_path, options, tied=False, experts_inputs_first=True)
     assert len(result.tensors) == 2 * (1 + len(parameters))
+
+
+def test_names_that_only_the_caller_knows(tmp_path):
+    base = TinySource("", tmp_path / "base", saved(llama_config(), tmp_path / "base"))
+    trained = merged(adapted(base, tmp_path / "lora", target_modules=["q_proj"]))
+    source = open_source(locate(base.folder))
+
+    def stored_name(module):
+        return module.replace("self_attn.q_proj", "attn.wq")
+
+    renamed = replace(source, tensors={stored_name(n): t for n, t in source.tensors.items()})
+    adapter = open_adapter(locate(tmp_path / "lora"))
+    result = merge_adapter(renamed, adapter, tied=False, stored_name=stored_name)
+    found = result.tensors["model.layers.2.attn.wq.weight"].evaluate(read_array)
+    expected = trained.model.state_dict()["model.layers.2.self_attn.q_proj.weight"]
+    np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwright.verification.references.contract import Arrays
 from shardwright.verification.references.torch_math import tensor
 
-TOKEN_TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|wte|lm_head)(\.base_layer)?\.weight")
+TOKEN_TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|wte|lm_head)\.weight")
 ADDITIONS = re.compile(r"(?<![^.])(_orig_mod|module|_\w+_wrapped_module|token_adapter)\.")
 ADAPTER_NAME = re.compile(
     r"(\.lora_\w+|\.trainable_tokens_delta|\.modules_to_save(?=\.[^.]+\.))\.(?!weight$|bias$)[^.]+"
@@ -37,6 +37,7 @@ class Adapter:
             is_copy = ".modules_to_save." in name or name.removesuffix(".weight").endswith(copies)
             is_original = ".original_module." in name
             name = re.sub(r"\.(modules_to_save|original_module)\.", ".", name)
+            name = re.sub(r"(\.base_layer)+(?=\.(?!lora_)\w+$)", "", name)
             if not is_original or name not in self._keys:
                 self._keys[name] = key
             # PEFT loads a table in place, which its ties follow, unless it was trained as a copy.
@@ -53,9 +54,8 @@ class Adapter:
         return max([rows, *(max(self._indices(module)) + 1 for module in self._rows)])
 
     def saved(self, name: str) -> Tensor | None:
-        module, _, part = name.rpartition(".")
-        whole = self._get(name)
-        return self._get(f"{module}.base_layer.{part}") if whole is None else whole
+        found = self.find(name)
+        return tensor(self._arrays, self._keys[found]) if found else None
 
     def shared_table(self) -> Tensor | None:
         return tensor(self._arrays, self._shared[0]) if self._shared else None
@@ -72,7 +72,7 @@ class Adapter:
         return table.index_copy(0, torch.tensor(indices), rows)
 
     def on_bias(self, module: str, base: Tensor) -> Tensor:
-        change, a = self._get(f"{module}.lora_B.bias"), self.find(f"{module}.lora_A.weight")
+        change, a = self.saved(f"{module}.lora_B.bias"), self.find(f"{module}.lora_A.weight")
         if change is None or a is None:
             return base
         rank = self._arrays.shape(self._keys[a])[0]
@@ -80,14 +80,14 @@ class Adapter:
 
     def on_weight(self, module: str, base: Tensor, is_transposed: bool) -> Tensor:
         for pattern, transposes in (("lora_{}.weight", is_transposed), ("lora_embedding_{}", True)):
-            a, b = (self._get(f"{module}.{pattern.format(side)}") for side in "AB")
+            a, b = (self.saved(f"{module}.{pattern.format(side)}") for side in "AB")
             if a is None or b is None:
                 continue
             trained = str(self.find(f"{module}.{pattern.format('A')}")).rpartition(".lora_")[0]
             trained += ".weight" if self._is_parameter(f"{trained}.weight") else ""
             merged = b.double() @ a.double() * self._scale(trained, len(a))
             merged += base.T if transposes else base
-            if (magnitudes := self._get(f"{module}.lora_magnitude_vector")) is not None:
+            if (magnitudes := self.saved(f"{module}.lora_magnitude_vector")) is not None:
                 merged *= (magnitudes / merged.norm(dim=1))[:, None]
             return (merged.T if transposes else merged).float().contiguous()
         return base
@@ -101,7 +101,7 @@ class Adapter:
         factors = {
             name: (a, b)
             for name, wrapper in wrappers.items()
-            for a, b in [[self._get(f"{wrapper}.lora_{side}.weight") for side in "AB"]]
+            for a, b in [[self.saved(f"{wrapper}.lora_{side}.weight") for side in "AB"]]
             if a is not None and b is not None
         }
         if part not in factors:
@@ -120,10 +120,6 @@ class Adapter:
             delta = b.unflatten(1, (-1, count))[..., expert].double() @ rows.double() * scale
             base[expert] += delta.T if is_old else delta
         return base
-
-    def _get(self, name: str) -> Tensor | None:
-        found = self.find(name)
-        return tensor(self._arrays, self._keys[found]) if found else None
 
     def _is_parameter(self, name: str) -> bool:
         targets = self._config.get("target_parameters") or ()
