@@ -216,7 +216,7 @@ class PrequantizedWeights(Weights):
             return None
         del self._unused[name]
         self.ignored[name] = reason
-        return self._tensors[name].view()
+        return self._stored[name].view()
 
     def _number(self, name: str) -> View:
         """Writers save it with any number of axes."""

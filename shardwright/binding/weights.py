@@ -18,6 +18,7 @@ class Weights:
     def __init__(
         self, tensors: Mapping[str, StoredTensor], adapted: Mapping[str, Expr] | None = None
     ) -> None:
+        self._stored = tensors
         self._tensors: dict[str, StoredTensor | Expr] = {**tensors, **(adapted or {})}
         self._unused = dict.fromkeys(self._tensors)
         self.ignored: dict[str, str] = {}
@@ -86,7 +87,7 @@ class Weights:
         return self.linear(module, rows, width)
 
     def matching(self, pattern: str) -> list[StoredTensor]:
-        return [tensor for name, tensor in self._tensors.items() if fnmatchcase(name, pattern)]
+        return [tensor for name, tensor in self._stored.items() if fnmatchcase(name, pattern)]
 
     def ignore(self, pattern: str, reason: str) -> None:
         for name in [name for name in self._unused if fnmatchcase(name, pattern)]:
