@@ -119,7 +119,7 @@ class PrequantizedWeights(Weights):
             return self._compressed(module, outputs, inputs)
         if self.has(f"{module}.weight_scale"):
             return self._fp8(module, outputs, inputs, transposed)
-        if (stored := self._tensors.get(f"{module}.weight")) and stored.dtype == FP8:
+        if (stored := self._stored.get(f"{module}.weight")) and stored.dtype == FP8:
             raise InputError(
                 f"the tensor {stored.name!r} is FP8, but has no weight_scale beside it, so its "
                 "values are unknown. Export the model again with its scales, or give its "
