@@ -6,6 +6,7 @@ from shardwright import engines
 from shardwright.artifact import MANIFEST, Artifact, EngineSpec, open_artifact
 from shardwright.artifact.artifact import MANIFEST_URL
 from shardwright.errors import InputError
+from shardwright.formats.trtllm import limit
 from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.progress import log
 from shardwright.options import ENGINE_LIMITS, Options
@@ -21,6 +22,7 @@ from shardwright.storage import Location, open_store
 
 STAND_IN_GPU = parse_gpu("L40S")
 """For checking a job before its GPU is known. It takes every dtype and scheme."""
+NOT_IN_TRANSFORMERS = ("fastertransformer_gpt", "grok1", "phi3small", "santacoder")
 
 Subject = Described | Artifact
 
@@ -50,11 +52,34 @@ def needs_gpu(subject: Subject, options: Options) -> bool:
 
 def draft_job(subject: Subject, options: Options, gpu: Gpu | None) -> Draft:
     """`gpu` may be None unless `needs_gpu`."""
-    if isinstance(subject, Described):
-        blueprint = draft(subject, options, gpu)
-    else:
-        blueprint = repacking.draft(subject, options, gpu)
+    blueprint = draft_checkpoint(subject, options, gpu)
+    _require_a_runner(blueprint, options)
     return Draft(blueprint, engines.engine_spec(options, gpu, blueprint.model, blueprint.recipe))
+
+
+def draft_checkpoint(subject: Subject, options: Options, gpu: Gpu | None) -> Blueprint:
+    """It is the same for every builder, so jobs with different builders may share it."""
+    if isinstance(subject, Described):
+        return draft(subject, options, gpu)
+    return repacking.draft(subject, options, gpu)
+
+
+def _require_a_runner(blueprint: Blueprint, options: Options) -> None:
+    """A checkpoint that TensorRT-LLM would run wrongly is of use only beside our own engines."""
+    model, recipe = blueprint.model, blueprint.recipe
+    has_own_engines = options.builder not in ("none", "trtllm") and not recipe.runtime_adapters
+    if recipe.format != "trtllm" or has_own_engines or not (found := limit(model, recipe)):
+        return
+    others = "use --builder rtx or tensorrt, whose engines follow the source"
+    if model.family not in NOT_IN_TRANSFORMERS and blueprint.source:
+        others += ", or --format hf"
+    if recipe.runtime_adapters:
+        others = f"merge the adapter with --lora in place of --lora-target-modules, and {others}"
+    cures = "; or ".join(filter(None, (found.cure, others)))
+    raise InputError(
+        f"TensorRT-LLM cannot run this checkpoint as the source's model: {found.reason}. "
+        f"{cures[0].upper()}{cures[1:]}"
+    )
 
 
 def warn_of_idle_limits(options: Options) -> None:

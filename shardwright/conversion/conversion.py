@@ -7,6 +7,7 @@ from math import fsum, sqrt
 
 from shardwright.artifact import Checkpoint, FileEntry, QuantizationError
 from shardwright.artifact.records import find_record, keep_record
+from shardwright.conversion import underflow
 from shardwright.conversion.workspace import REQUESTS_IN_FLIGHT, Receipt, Workspace
 from shardwright.errors import JobError
 from shardwright.planning import Blueprint, Schedule, fingerprint
@@ -63,6 +64,10 @@ class Conversion:
 
     def finish(self) -> Checkpoint:
         blueprint = self._blueprint
+        if refusal := underflow.refusal(receipt.underflow for receipt in self._receipts.values()):
+            self.workspace.abort_uploads()
+            self.workspace.clear()
+            raise refusal
         parts = self._parts_by_file()
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
             entries = [

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from shardwright.conversion import underflow
 from shardwright.conversion.buffers import Arena, UnitBuffers
 from shardwright.conversion.workspace import REQUESTS_IN_FLIGHT, Receipt, Workspace
 from shardwright.errors import InputError
@@ -37,11 +38,13 @@ class Converter:
             if error := _encode(piece, buffers):
                 so_far = errors[piece.path]
                 errors[piece.path] = so_far[0] + error[0], so_far[1] + error[1]
+        findings = (f for piece in unit.pieces for f in underflow.findings(piece, buffers.source))
         receipt = Receipt(
             unit=unit.index,
             parts=self._send(unit, buffers),
             staged_crc32=[crc32(buffers.output(span).data) for span in unit.staged],
             errors=errors,
+            underflow=underflow.merged(findings),
         )
         self._workspace.file_receipt(receipt)
         return receipt

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
+from shardwright.conversion.underflow import Findings
 from shardwright.storage import (
     File,
     FileChangedError,
@@ -29,6 +30,7 @@ class Receipt(BaseModel):
     staged_crc32: list[int]
     errors: dict[str, tuple[float, float]]
     """By path: the sums of squared error and of squared weights."""
+    underflow: Findings = {}
 
 
 class Workspace(BaseModel):

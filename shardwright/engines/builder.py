@@ -45,6 +45,9 @@ class Builder(ABC):
     def misfit(self, gpu: Gpu, model: Model, recipe: Recipe) -> str | None:
         """Why it cannot serve, and what would."""
 
+    def takes_prompt_table(self, model: Model) -> bool:
+        return True
+
     @abstractmethod
     def releases(self, spec: EngineSpec) -> tuple[Release, Release]:
         """The first release of the package that will do, and the first that no longer will."""

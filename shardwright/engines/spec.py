@@ -37,6 +37,11 @@ def engine_spec(
         builder = "rtx" if gpu.sm in RTX_CAPABILITIES else "tensorrt"
     if reason := BUILDERS[builder].misfit(gpu, model, recipe):
         raise InputError(f"the {builder} builder {reason}")
+    if options.max_prompt_embedding_table_size and not BUILDERS[builder].takes_prompt_table(model):
+        raise InputError(
+            f"the {builder} builder has no prompt table for {model.family}. Leave out "
+            "--max-prompt-embedding-table-size, or --builder"
+        )
     # The recipe's, since an artifact as the source brings its own.
     adapters = recipe.runtime_adapters
     if adapters and builder != "trtllm":

@@ -2,16 +2,17 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardwright.artifact import EngineSpec
-from shardwright.blocks import Model
+from shardwright.blocks import MLP, Model
 from shardwright.engines.builder import Builder, Built, Order
 from shardwright.engines.folder import config_file
 from shardwright.formats import Recipe
 from shardwright.formats.trtllm import rank_file
-from shardwright.formats.trtllm.quantization import scheme_settings, unloadable
+from shardwright.formats.trtllm.quantization import scheme_settings
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import layout_for
 from shardwright.options import Release
@@ -20,6 +21,8 @@ from shardwright.storage.transfers import download
 AMPERE = 80
 DATA_CENTRE_BLACKWELL = range(100, 120)
 FIRST_RELEASE = (0, 14)
+HEAD_SIZES = (32, 48, 64, 72, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+"""Those of its attention plugin."""
 
 
 class TrtLlm(Builder):
@@ -32,9 +35,8 @@ class TrtLlm(Builder):
             return f"does not support {gpu.name}. Leave out --builder"
         if recipe.release < FIRST_RELEASE:
             return "needs --trtllm-version 0.14 or later"
-        reasons = (unloadable(model, stack, recipe) for stack in model.stacks)
-        if reason := next(filter(None, reasons), None):
-            return f"cannot load this checkpoint: {reason}. Leave out --builder"
+        if reason := next(_unbuildable(model, recipe), None):
+            return reason
         algorithm = scheme_settings(recipe.scheme)["quant_algo"]
         is_refused = algorithm not in (None, "FP8") or recipe.kv_cache == "int8"
         if gpu.sm in DATA_CENTRE_BLACKWELL and is_refused:
@@ -46,6 +48,9 @@ class TrtLlm(Builder):
         if layout and layout != (needed := layout_for(gpu.sm, recipe.release, experts=False)):
             return f"reads the {needed} layout on {gpu.name}. Leave out --layout"
         return None
+
+    def takes_prompt_table(self, model: Model) -> bool:
+        return model.family != "dbrx" and not model.has_cross_attention
 
     def releases(self, spec: EngineSpec) -> tuple[Release, Release]:
         assert spec.trtllm
@@ -80,8 +85,42 @@ class TrtLlm(Builder):
             config = engine.config.to_dict()
             # As recorded, these would name this rank's scratch folder.
             config["build_config"] |= {"input_timing_cache": None, "output_timing_cache": "cache"}
+            if windows := _windows(order):
+                # Only here: in a checkpoint's config, this key breaks the loader's deep copy.
+                config["pretrained_config"]["runtime_defaults"] = {"max_attention_window": windows}
             kept = timings.read_bytes() if timings.exists() else None
         return Built(json.dumps(config, indent=4, cls=ConfigEncoder) + "\n", kept)
+
+
+def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
+    """What its classes load, and its build or its runtime then fails on."""
+    for stack in model.stacks:
+        if (size := stack.layers[0].attention.head_size) not in HEAD_SIZES:
+            yield f"has no attention kernel for heads of {size}. Leave out --builder"
+    if recipe.runtime_adapters and (model.family == "dbrx" or model.encoder):
+        yield (
+            f"takes no run-time adapters for {model.family}. Merge the adapter with --lora in "
+            "place of --lora-target-modules"
+        )
+    if model.encoder and recipe.split.pp > 1:
+        yield "cannot run an encoder in stages. Use --pp 1, or leave out --builder"
+    algorithm = scheme_settings(recipe.scheme)["quant_algo"] or ""
+    if recipe.dtype == "float32" and "A16" in algorithm:
+        yield "has no float32 kernel for integer weights. Use --dtype bfloat16 or float16"
+    for mlp in (layer.mlp for layer in model.decoder.layers):
+        halves = (mlp.fc, mlp.gate) if isinstance(mlp, MLP) and mlp.gate else ()
+        if algorithm == "FP8" and len({half.path in recipe.excluded for half in halves}) > 1:
+            yield (
+                f"fuses {' and '.join(half.path for half in halves)} under FP8. --exclude both or "
+                "neither, or leave out --builder"
+            )
+
+
+def _windows(order: Order) -> list[int] | None:
+    """Each layer's, if any is shorter than the longest sequence."""
+    longest = order.spec.limits.max_seq_len
+    windows = [min(layer.attention.window or longest, longest) for layer in order.stack.layers]
+    return windows if min(windows) < longest else None
 
 
 def _download_rank(order: Order, scratch: Path) -> Path:

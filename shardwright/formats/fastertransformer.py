@@ -13,6 +13,7 @@ from shardwright.errors import InputError
 from shardwright.formats.output import Output, Recipe, TensorFile
 from shardwright.formats.trtllm.caveats import EXACT_GELU
 from shardwright.quantization import plain
+from shardwright.sources import read_array
 from shardwright.sources.source import Source
 from shardwright.tensors import Expr
 
@@ -39,21 +40,13 @@ STRUCTURE = {
     "position_embedding_type": "learned",
     "model_type": "bart",
 }
-LOGITS_BIAS = (
-    "Readers of FasterTransformer files add no bias to the logits. The source's is in "
-    "final_logits_bias.RANK.bin, and matters unless it is all zeros."
-)
 
 
 def output(model: Model, recipe: Recipe, source: Source) -> Output:
     _check(model, recipe)
     files = tuple(file for stack in model.stacks for file in _files(stack, recipe))
-    caveats = []
-    if model.decoder.layers[0].mlp.activation == "gelu":
-        caveats.append(EXACT_GELU)
-    if model.decoder.head and model.decoder.head.projection.bias:
-        caveats.append(LOGITS_BIAS)
-    return Output(files, {"config.ini": _ini(model, recipe, source)}, tuple(caveats))
+    caveats = (EXACT_GELU,) if model.decoder.layers[0].mlp.activation == "gelu" else ()
+    return Output(files, {"config.ini": _ini(model, recipe, source)}, caveats)
 
 
 def _check(model: Model, recipe: Recipe) -> None:
@@ -77,6 +70,13 @@ def _check(model: Model, recipe: Recipe) -> None:
         raise InputError(
             f"--format fastertransformer cannot pad {vocab_size} tokens to split {recipe.split.tp} "
             f"ways. --tp can be {', '.join(map(str, fitting))}; --format trtllm has no such limit"
+        )
+    bias = model.decoder.head and model.decoder.head.projection.bias
+    # No bias before the head can stand in for it: there are more tokens than hidden values.
+    if bias and bias.evaluate(read_array).any():
+        raise InputError(
+            "the source's final_logits_bias is not all zeros, and readers of FasterTransformer "
+            "files add no bias to the logits. Use --format trtllm, which keeps it"
         )
 
 

@@ -53,7 +53,7 @@ class TensorFile:
 
 @dataclass(frozen=True)
 class Output:
-    """A checkpoint folder. `caveats` say where the format's consumer departs from the source."""
+    """A checkpoint folder. `caveats` are what its consumer must be told, or rounds otherwise."""
 
     tensor_files: tuple[TensorFile, ...]
     documents: dict[str, str]

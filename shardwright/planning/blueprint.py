@@ -10,17 +10,19 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from shardwright.artifact.manifest import Checkpoint, FileEntry, Manifest, Origin
-from shardwright.blocks import Model
+from shardwright.blocks import Model, Split
 from shardwright.errors import InputError
 from shardwright.formats import FORMATS, Output, Recipe
+from shardwright.formats.trtllm import folded
 from shardwright.gpus import Gpu
 from shardwright.options import HOW_TO_RUN, Options
 from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
 from shardwright.planning.calibration import Calibration, needs_calibration
 from shardwright.planning.collector import collector_paused
 from shardwright.planning.described import Described, origin_of
-from shardwright.planning.given_scales import with_given_scales
+from shardwright.planning.given_scales import with_given_scales, with_shared_scales
 from shardwright.planning.recipe import settle
+from shardwright.quantization import GroupWise, projections
 from shardwright.sources import Source, read_settings
 from shardwright.sources.samples import read_samples
 from shardwright.sources.side_files import Copies
@@ -28,7 +30,7 @@ from shardwright.sources.tokenizer import is_vocabulary
 from shardwright.tensors import StoredTensor
 from shardwright.version import __version__
 
-REVISION = 1
+REVISION = 2
 """Raise this whenever a fix changes output bytes, so that stored checkpoints are made again."""
 
 
@@ -88,6 +90,9 @@ def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
     if options.fp8_scales:
         supplied = read_settings(options.locate_input(options.fp8_scales), "--fp8-scales")
     whole = with_given_scales(described.model, recipe, source, supplied, bool(options.calibration))
+    whole = folded(whole, recipe)
+    recipe = replace(recipe, excluded=_still_excluded(described.model, whole, recipe))
+    whole = with_shared_scales(whole, recipe)
     inputs = [(file.name, file.size, file.version) for file in files], source.config, options.ignore
     calibration = _calibration(whole, recipe, tokenizer, options, inputs)
     recipe = calibration.recipe if calibration else recipe
@@ -99,7 +104,7 @@ def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
         REVISION,
         *inputs,
         supplied,
-        TypeAdapter(Model).dump_python(model, exclude_defaults=True),
+        _description(model),
         recipe,
         output.documents,
         [(copy.name, copy.file.size, copy.file.version) for copy in copies],
@@ -119,6 +124,18 @@ def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
     )
 
 
+def _description(model: Model) -> Any:
+    return TypeAdapter(Model).dump_python(model, exclude_defaults=True)
+
+
+def _still_excluded(before: Model, after: Model, recipe: Recipe) -> tuple[str, ...]:
+    """A gate that folding has split off an excluded `fc` is excluded too."""
+    known, excluded = {linear.path for linear in projections(before)}, set(recipe.excluded)
+    paths = [linear.path for linear in projections(after)]
+    origins = (path if path in known else path.removesuffix("gate") + "fc" for path in paths)
+    return tuple(path for path, origin in zip(paths, origins, strict=True) if origin in excluded)
+
+
 def _calibration(
     model: Model, recipe: Recipe, tokenizer: Copies, options: Options, inputs: object
 ) -> Calibration | None:
@@ -133,7 +150,10 @@ def _calibration(
             "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
             'Lines with "input_ids"'
         )
-    statistics_id = fingerprint(CALIBRATION_REVISION, inputs, samples, tokens)
+    if isinstance(recipe.scheme, GroupWise):
+        # The search needs whole groups.
+        model = model.padded(Split(), recipe.scheme.group_size)
+    statistics_id = fingerprint(CALIBRATION_REVISION, inputs, _description(model), samples, tokens)
     return Calibration(
         model,
         replace(recipe, calibration=statistics_id),

@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.binding.prequantized_ft import with_exported_scales
-from shardwright.blocks import Linear, Model, Parameter, map_parameters
+from shardwright.blocks import MLP, Linear, Model, Parameter, map_parameters
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.quantization import Fp8, SmoothQuant, projections
 from shardwright.quantization.kept import largest
 from shardwright.sources import Source
-from shardwright.tensors import Expr, Fill, Stacked
+from shardwright.tensors import Expr, Fill, Stacked, concat
 from shardwright.tensors.notes import Note, Noted, bare, map_leaves, matrices, noted, notes_on
 from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
 
@@ -38,8 +38,6 @@ def with_given_scales(
         if supplied is not None:
             notes = _supplied_notes(supplied, parameter, recipe)
             weight = map_leaves(weight, lambda leaf: noted(leaf, notes))
-        elif isinstance(scheme, Fp8) and recipe.format == "trtllm":
-            weight = _under_one_scale(weight)
         if source.container == "fastertransformer" and not recalibrates:
             is_smoothed = isinstance(recipe.scheme_of(parameter), SmoothQuant)
             form = scheme.weight_scales if is_smoothed and isinstance(scheme, SmoothQuant) else None
@@ -48,6 +46,27 @@ def with_given_scales(
 
     is_plain = scheme.name in ("none", "int8", "int4") and not recipe.kv_cache
     return model if is_plain else map_parameters(model, with_scales)
+
+
+def with_shared_scales(model: Model, recipe: Recipe) -> Model:
+    """Gives one FP8 scale to what TensorRT-LLM fuses, which it would otherwise round again."""
+    if not isinstance(recipe.scheme, Fp8) or recipe.format != "trtllm":
+        return model
+    partners = {}
+    for layer in model.decoder.layers:
+        if isinstance(mlp := layer.mlp, MLP) and mlp.gate:
+            partners |= {mlp.fc.path: mlp.gate, mlp.gate.path: mlp.fc}
+
+    def with_scales(parameter: Parameter, path: str) -> Parameter:
+        if not isinstance(parameter, Linear) or parameter.role != "projection":
+            return parameter
+        partner = partners.get(path)
+        if not partner or not recipe.scheme_of(partner).notes:
+            return replace(parameter, weight=_under_one_scale(parameter.weight))
+        both = _under_one_scale(concat([parameter.weight, partner.weight]))
+        return replace(parameter, weight=both.slice(0, 0, parameter.outputs))
+
+    return map_parameters(model, with_scales)
 
 
 def _without(note: Note, weight: Expr) -> Expr:

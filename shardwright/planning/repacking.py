@@ -1,5 +1,6 @@
 """An artifact as the source: its tensors are copied, and its packed weights put in a new layout."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -12,7 +13,9 @@ from shardwright.artifact import Artifact, Checkpoint, FileEntry, Manifest
 from shardwright.blocks import Linear, parameters
 from shardwright.errors import InputError
 from shardwright.formats import Output, Recipe, TensorFile
-from shardwright.formats.trtllm import rank_file
+from shardwright.formats.trtllm import rank_file, stack_folder
+from shardwright.formats.trtllm.caveats import caveats
+from shardwright.formats.trtllm.config import config_text, stack_config
 from shardwright.formats.trtllm.names import module_name
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Packing
@@ -21,6 +24,7 @@ from shardwright.planning.blueprint import REVISION, Blueprint, fingerprint
 from shardwright.planning.recipe import layouts, require_packed
 from shardwright.planning.schemes import require_fp8
 from shardwright.quantization import Copied, Encoding, Product, TensorSpec
+from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.sources.side_files import Copy
 from shardwright.tensors import Array, Expr, Reader, StoredTensor, View
@@ -59,6 +63,7 @@ class Repacking(Blueprint):
                 "created": made.created,
                 "options": kept | made.options,
                 "checkpoint": checkpoint.model_copy(update=error),
+                "caveats": made.caveats,
                 "engines": None,
                 "verification": None,
             }
@@ -75,6 +80,9 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
         scheme = recipe.scheme.with_layouts(lambda: layouts(options.layout, gpu, recipe.release))
         recipe = replace(recipe, scheme=scheme)
     entries = {entry.name: entry for entry in stored.files}
+    documents = _outdated_configs(artifact)
+    for name in documents:
+        del entries[name]
     files = []
     for stack in manifest.model.stacks:
         for rank in recipe.split.ranks():
@@ -91,16 +99,31 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
             )
             files.append(TensorFile(entry.name, products, entry.name, rank.index))
     copies = (Copy(artifact.store.location, artifact.file(stored.folder, n), n) for n in entries)
+    is_same = recipe == stored.recipe and not documents
+    kept = stored.files if recipe == stored.recipe else entries.values()
     return Repacking(
-        stored.id if recipe == stored.recipe else fingerprint(REVISION, stored.id, recipe),
+        stored.id if is_same else fingerprint(REVISION, stored.id, recipe, documents),
         manifest.source,
         manifest.model,
         recipe,
-        Output(tuple(files), {}, manifest.caveats),
+        Output(tuple(files), documents, caveats(manifest.model, recipe)),
         tuple(copies),
-        stored.files if recipe == stored.recipe else tuple(entries.values()),
+        tuple(entry for entry in kept if entry.name not in documents),
         earlier=manifest,
     )
+
+
+def _outdated_configs(artifact: Artifact) -> dict[str, str]:
+    """New texts for those that an earlier version wrote otherwise, such as without a rejection."""
+    model, stored = artifact.manifest.model, artifact.manifest.checkpoint
+    texts = {}
+    for stack in model.stacks:
+        name = f"{stack_folder(model, stack)}config.json"
+        config = read_object(artifact.store, artifact.file(stored.folder, name))
+        text = config_text(config | stack_config(model, stack, stored.recipe))
+        if json.loads(text) != config:
+            texts[name] = text
+    return texts
 
 
 def _refuse_changes(manifest: Manifest, options: Options) -> None:

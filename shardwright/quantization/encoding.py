@@ -4,12 +4,27 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from shardwright import kernels
 from shardwright.tensors import DTYPES, Array, Expr, Reader
+
+LEAST_FLOAT16_PEAK = 2**-16
+LEAST_FLOAT16_SCALE = 2**-18
+"""Small float16 values are 2**-24 apart. Below these, that costs a matrix about 1% or more."""
+
+
+class Floor(NamedTuple):
+    """The least that a tensor's largest magnitude may be. `complaint` follows "too small for"."""
+
+    peak: float
+    complaint: str
+
+
+def float16_floor(dtype: str | None, peak: float) -> Floor | None:
+    return Floor(peak, "float16; use --dtype bfloat16") if dtype == "float16" else None
 
 
 class Encoding(ABC):
@@ -21,6 +36,10 @@ class Encoding(ABC):
     def encode(self, rows: Expr, read: Reader, outs: Sequence[Array]) -> "kernels.Error | None":
         """Fill `outs`, one flat uint8 array for each tensor. Returns the quantisation error."""
 
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        """Below it, the values or their scales underflow."""
+        return None
+
 
 @dataclass(frozen=True)
 class Cast(Encoding):
@@ -31,6 +50,9 @@ class Cast(Encoding):
     def encode(self, rows: Expr, read: Reader, outs: Sequence[Array]) -> None:
         out = outs[0].view(DTYPES[self.dtype]).reshape(rows.shape)
         kernels.cast(kernel_input(rows, read), out)
+
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        return None if rows.dtype == self.dtype else float16_floor(self.dtype, LEAST_FLOAT16_PEAK)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,16 @@ from typing import Literal
 import numpy as np
 
 from shardwright import kernels
-from shardwright.blocks import Layer, Linear
-from shardwright.quantization.encoding import Cast, Encoding, Product, TensorSpec, kernel_input
+from shardwright.blocks import MLP, Layer, Linear
+from shardwright.quantization.encoding import (
+    Cast,
+    Encoding,
+    Floor,
+    Product,
+    TensorSpec,
+    float16_floor,
+    kernel_input,
+)
 from shardwright.quantization.loaded import FP8, LARGEST_CODE, LoadedWeight, Rounding
 from shardwright.quantization.scheme import Fitted, Scheme
 from shardwright.quantization.statistics import LEAST_PEAK, Statistics
@@ -17,11 +25,35 @@ from shardwright.tensors.notes import Note, bare, matrices
 from shardwright.tensors.scales import INPUT_SCALE, ROW_SCALES, TENSOR_SCALE
 
 LARGEST = LARGEST_CODE[FP8]
+LEAST_FLOAT16_FP8_SCALE = 2**-20
+"""Below it, rounding a scale to float16 costs more than rounding the weights does."""
+LEAST_PEAK_CODE = 2**-4
+"""A matrix whose codes are all below it has mostly subnormal ones."""
 
 
 @dataclass(frozen=True)
 class ToFp8(Encoding):
-    """With a second tensor to fill, each row has its own scale. A source's codes are kept."""
+    """With a second tensor to fill, each row has its own scale. A source's codes are kept.
+
+    `dtype` is the one that a graph applies the scales in. With `shares_scale`, the rows may lie
+    under the scale of a larger matrix that they are fused with.
+    """
+
+    dtype: str | None = None
+    shares_scale: bool = False
+
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        narrow = float16_floor(self.dtype, LEAST_FLOAT16_FP8_SCALE * LARGEST)
+        if not self.shares_scale:
+            return narrow
+        scale = float(TENSOR_SCALE.of(rows).evaluate(read).item())
+        if narrow and scale < LEAST_FLOAT16_FP8_SCALE:
+            return narrow
+        return Floor(
+            scale * LEAST_PEAK_CODE,
+            "the one FP8 scale of the matrices that it is fused with; use --activation-scales "
+            "per-token and --dtype bfloat16",
+        )
 
     def encode(self, rows: Expr, read: Reader, outs: Sequence[Array]) -> "kernels.Error":
         out, source = outs[0].view(DTYPES[FP8]).reshape(rows.shape), bare(rows)
@@ -69,11 +101,17 @@ class Fp8(Scheme):
     def fit(
         self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
     ) -> Fitted:
-        fitted = Fitted()
+        """The gate shares its scale with `fc`, because TensorRT-LLM fuses the two under one."""
+        fitted, mlp = Fitted(), layer.mlp
+        peaks = {x.path: [seen.weight_peaks.max() for seen in statistics.of(x)] for x in linears}
+        if isinstance(mlp, MLP) and mlp.gate and {mlp.fc.path, mlp.gate.path} <= peaks.keys():
+            peaks[mlp.fc.path] = peaks[mlp.gate.path] = max(
+                peaks[mlp.fc.path], peaks[mlp.gate.path]
+            )
         for linear in linears:
             experts = statistics.of(linear)
-            peaks = [max(seen.weight_peaks.max(), LEAST_PEAK) for seen in experts]
-            fitted.note(linear, TENSOR_SCALE, [peak / LARGEST for peak in peaks])
+            scales = [(peak or LEAST_PEAK) / LARGEST for peak in peaks[linear.path]]
+            fitted.note(linear, TENSOR_SCALE, scales)
             scale = max(seen.input_peak for seen in experts) / LARGEST
             fitted.note(linear, INPUT_SCALE, [scale] * len(experts))
         return fitted
@@ -83,13 +121,13 @@ class Fp8(Scheme):
         codes = TensorSpec(f"{name}.weight", FP8, weight.shape)
         if not self.notes:
             scales = TensorSpec(f"{name}.per_channel_scale", "float32", weight.shape[:-1])
-            return [Product((codes, scales), weight, ToFp8(), linear.path)]
+            return [Product((codes, scales), weight, ToFp8(dtype), linear.path)]
         of_weights = TensorSpec(
             f"{name}.weights_scaling_factor", "float32", (*weight.shape[:-2], 1)
         )
         of_inputs = TensorSpec(f"{name}.activation_scaling_factor", "float32", (1,))
         return [
-            Product((codes,), weight, ToFp8(), linear.path),
+            Product((codes,), weight, ToFp8(dtype, shares_scale=True), linear.path),
             Product((of_weights,), TENSOR_SCALE.of(weight), Cast("float32")),
             Product((of_inputs,), INPUT_SCALE.of(matrices(weight)[0]), Cast("float32")),
         ]

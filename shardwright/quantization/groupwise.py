@@ -11,10 +11,13 @@ from shardwright.blocks import Layer, Linear
 from shardwright.kernels.layouts import Layout, Packing
 from shardwright.quantization.awq_search import search_limits, search_multipliers
 from shardwright.quantization.encoding import (
+    LEAST_FLOAT16_SCALE,
     Cast,
     Encoding,
+    Floor,
     Product,
     TensorSpec,
+    float16_floor,
     in_model_dtype,
     kernel_input,
 )
@@ -54,6 +57,9 @@ class ToGroups(Encoding):
         kernels.join_rows(values, outs[0].view(np.int8).reshape(-1, rows.shape[1]))
         outs[1].view(scales.dtype)[:] = scales.ravel()
         return error
+
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        return float16_floor(self.dtype, LEAST_FLOAT16_SCALE * 8)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,14 @@ import numpy as np
 from shardwright import kernels
 from shardwright.blocks import MLP, Layer, Linear, Norm, Split, Stack
 from shardwright.quantization.encoding import (
+    LEAST_FLOAT16_SCALE,
     Cast,
     Copied,
     Encoding,
+    Floor,
     Product,
     TensorSpec,
+    float16_floor,
     kernel_input,
     tensor_name,
 )
@@ -39,6 +42,14 @@ NORM_BEFORE = {"qkv": "input_layernorm", "fc": "post_layernorm", "gate": "post_l
 
 @dataclass(frozen=True)
 class ToInt8(Encoding):
+    """The scales are stored in float32, but a graph applies them in the model's `dtype`."""
+
+    dtype: str
+
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        smoother = float(np.median(SMOOTHER.of(rows).evaluate(read)))
+        return float16_floor(self.dtype, LEAST_FLOAT16_SCALE * LARGEST / smoother)
+
     def encode(self, rows: Expr, read: Reader, outs: Sequence[Array]) -> "kernels.Error":
         scales, smoother = (note.of(rows).evaluate(read).ravel() for note in (ROW_SCALES, SMOOTHER))
         out = outs[0].view(np.int8).reshape(rows.shape)
@@ -118,7 +129,7 @@ class SmoothQuant(Scheme):
         if INTEGERS.is_on(weight):
             products = [Product(codes, INTEGERS.of(weight), Copied())]
         else:
-            products = [Product(codes, weight, ToInt8(), linear.path)]
+            products = [Product(codes, weight, ToInt8(dtype), linear.path)]
         scales = (ACCUMULATOR_SCALES if self.is_static else ROW_SCALES).of(weight)
         if self.weight_scales == "per-tensor" and _role(linear) != "qkv":
             scales, outputs = scales.slice(-2, 0, 1), 1
@@ -182,8 +193,8 @@ def _fit_static(
 ) -> None:
     """The kernel multiplies its int32 sums by the accumulator's scales and by the output's."""
     smoothed = (seen.input_peaks / s for seen, s in zip(experts, smoothers, strict=True))
-    inputs = [max(float(peaks.max()), LEAST_PEAK) / LARGEST for peaks in smoothed]
-    outputs = [max(seen.output_peak.item(), LEAST_PEAK) / LARGEST for seen in experts]
+    inputs = [(float(peaks.max()) or LEAST_PEAK) / LARGEST for peaks in smoothed]
+    outputs = [(seen.output_peak.item() or LEAST_PEAK) / LARGEST for seen in experts]
     fitted.note(linear, TO_INT, [1 / scale for scale in inputs])
     fitted.note(linear, OUTPUT_SCALE, outputs)
     sums = [w * (x / y) for w, x, y in zip(scales, inputs, outputs, strict=True)]

@@ -28,7 +28,7 @@ class Seen:
 
     @property
     def input_peak(self) -> float:
-        return max(float(self.input_peaks.max()), LEAST_PEAK)
+        return float(self.input_peaks.max()) or LEAST_PEAK
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,13 @@ from shardwright import kernels
 from shardwright.blocks import Linear
 from shardwright.kernels.layouts import Layout, Mode, Packing
 from shardwright.quantization.encoding import (
+    LEAST_FLOAT16_SCALE,
     Cast,
     Encoding,
+    Floor,
     Product,
     TensorSpec,
+    float16_floor,
     in_model_dtype,
     kernel_input,
 )
@@ -45,6 +48,9 @@ class Packed(Encoding):
         _, scales, error = kernels.quantize_measured(weight.T, self.bits, self.layout, packed)
         outs[1].view(DTYPES[self.dtype])[:] = scales
         return error
+
+    def floor(self, rows: Expr, read: Reader) -> Floor | None:
+        return float16_floor(self.dtype, LEAST_FLOAT16_SCALE * 2 ** (self.bits - 1))
 
     def _can_keep(self, rows: Quantized) -> bool:
         return self.bits == 8 and rows.values.dtype == "int8" and rows.scales.shape[1] == 1

@@ -83,10 +83,13 @@ class Noted(Expr):
 
 
 def noted(matrix: Expr, notes: Mapping[Note, Expr]) -> Expr:
-    """The notes go on each part of a fused matrix, so that it can still be cut between them."""
+    """The notes go on each part of a fused matrix, so that it can still be cut between them.
+
+    Where two parts meet inside a block, the notes go on the whole.
+    """
     if isinstance(matrix, Fill) or not notes:
         return matrix
-    if not isinstance(matrix, Concat):
+    if not isinstance(matrix, Concat) or not _meet_between_blocks(matrix, notes):
         return Noted(bare(matrix), tuple((notes_on(matrix) | dict(notes)).items()))
     parts, start = [], 0
     for part in matrix.parts:
@@ -124,6 +127,11 @@ def map_leaves(weight: Expr, change: Callable[[Expr], Expr]) -> Expr:
     if isinstance(weight, Concat):
         return Concat(tuple(map_leaves(part, change) for part in weight.parts), weight.axis)
     return weight if isinstance(weight, Fill) else change(weight)
+
+
+def _meet_between_blocks(matrix: Concat, notes: Mapping[Note, Expr]) -> bool:
+    steps = [note.block[matrix.axis] for note in notes if note.block[matrix.axis] != WHOLE]
+    return not any(part.shape[matrix.axis] % step for part in matrix.parts for step in steps)
 
 
 def _sliced(notes: Mapping[Note, Expr], axis: int, start: int, stop: int) -> dict[Note, Expr]:

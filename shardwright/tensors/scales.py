@@ -3,7 +3,8 @@
 A real value is its stored value times its scale.
 """
 
-from shardwright.tensors.notes import WHOLE, Note
+from shardwright.tensors.expressions import Expr, Quantized, Scaled
+from shardwright.tensors.notes import WHOLE, Note, bare, map_leaves, noted, notes_on
 
 INPUT_SCALE = Note("input_scale", (WHOLE, WHOLE))
 """Of the layer's rounded input. All experts of a layer have the same."""
@@ -38,3 +39,19 @@ def group_scales(group_size: int) -> Note:
 def group_offsets(group_size: int) -> Note:
     """What is added to integer times scale."""
     return Note("group_offsets", (1, group_size), 0)
+
+
+def scaled(weight: Expr, factor: float) -> Expr:
+    """`weight` times a positive number. Codes are kept, and their scales take the factor."""
+
+    def follows(note: Note) -> bool:
+        of_groups = (of(note.block[1]) for of in (group_limits, group_scales, group_offsets))
+        return note in (TENSOR_SCALE, ROW_SCALES, ACCUMULATOR_SCALES, *of_groups)
+
+    def scaled_leaf(leaf: Expr) -> Expr:
+        notes = {n: Scaled(v, factor) if follows(n) else v for n, v in notes_on(leaf).items()}
+        if isinstance(base := bare(leaf), Quantized):
+            return noted(Quantized(base.values, Scaled(base.scales, factor)), notes)
+        return noted(Scaled(base, factor), notes)
+
+    return weight if factor == 1 else map_leaves(weight, scaled_leaf)

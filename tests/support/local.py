@@ -4,15 +4,19 @@ from shardwright.artifact import open_artifact
 from shardwright.artifact.publishing import Publication
 from shardwright.conversion import Conversion, Converter
 from shardwright.gpus import parse_gpu
-from shardwright.jobs.drafting import draft_job, open_subject
+from shardwright.jobs.drafting import draft_checkpoint, draft_job, open_subject
 from shardwright.options import Options, checked
 from shardwright.planning import schedule
 from shardwright.storage import locate, open_destination
 
 
 def blueprint_of(source, gpu="L40S", **options):
-    options = checked(Options, {"builder": "none"} | options)
-    return draft_job(open_subject(locate(str(source)), options), options, parse_gpu(gpu)).blueprint
+    """Without a `builder`, the blueprint is not held against any builder, nor TensorRT-LLM."""
+    checked_options, target = checked(Options, options), parse_gpu(gpu)
+    subject = open_subject(locate(str(source)), checked_options)
+    if "builder" in options:
+        return draft_job(subject, checked_options, target).blueprint
+    return draft_checkpoint(subject, checked_options, target)
 
 
 def calibrated_locally(store, blueprint):

@@ -1,12 +1,11 @@
 """The tensors of each rank's file."""
 
-import json
 from collections.abc import Iterator
 
 from shardwright.blocks import Linear, Model, Rank, Stack, Table, parameters
 from shardwright.formats.output import Output, Recipe, TensorFile
 from shardwright.formats.trtllm.caveats import caveats
-from shardwright.formats.trtllm.config import stack_config
+from shardwright.formats.trtllm.config import config_text, stack_config
 from shardwright.formats.trtllm.names import module_name, rank_file, stack_folder
 from shardwright.quantization import Product, plain
 from shardwright.quantization.kv_cache import cache_product
@@ -22,13 +21,12 @@ def output(model: Model, recipe: Recipe, source: Source) -> Output:
     carried = {key: source.config[key] for key in PROMPT_TUNING_KEYS if source.config.get(key)}
     for stack in model.stacks:
         config = stack_config(model, stack, recipe) | carried
-        documents[f"{stack_folder(model, stack)}config.json"] = json.dumps(config, indent=2) + "\n"
+        documents[f"{stack_folder(model, stack)}config.json"] = config_text(config)
         for rank in recipe.split.ranks():
             products = tuple(_products(stack.shard(rank), rank, recipe))
             name, stage = rank_file(model, stack, rank.index), f"{stack.role} {rank.pp_rank}"
             files.append(TensorFile(name, products, stage, rank.index))
-    departures = (caveat for stack in model.stacks for caveat in caveats(model, stack, recipe))
-    return Output(tuple(files), documents, tuple(dict.fromkeys(departures)))
+    return Output(tuple(files), documents, caveats(model, recipe))
 
 
 def _products(shard: Stack, rank: Rank, recipe: Recipe) -> Iterator[Product]:

@@ -1,6 +1,7 @@
 """For each family: its TensorRT-LLM class, and the settings that only that class reads."""
 
 from collections.abc import Callable
+from math import nextafter
 from typing import Any, NamedTuple
 
 from shardwright.blocks import Experts, FeedForward, LongRope, Model, Stack
@@ -51,7 +52,12 @@ def _feed_forward(stack: Stack) -> Settings:
 
 def _rotary_share(stack: Stack) -> Settings:
     attention = stack.layers[0].attention
-    return {"rotary_pct": attention.rotary.size / attention.head_size} if attention.rotary else {}
+    if not attention.rotary:
+        return {}
+    share = attention.rotary.size / attention.head_size
+    # The class truncates the share's product with the head size.
+    falls_short = int(attention.head_size * share) < attention.rotary.size
+    return {"rotary_pct": nextafter(share, 1) if falls_short else share}
 
 
 def _gpt(model: Model, stack: Stack) -> Settings:
@@ -77,8 +83,9 @@ def _llama(model: Model, stack: Stack) -> Settings:
 
 def _qwen(model: Model, stack: Stack) -> Settings:
     settings = _llama(model, stack) | {"qwen_type": model.family, "seq_length": stack.max_positions}
-    experts = first_experts(stack)
-    return settings | {"moe_intermediate_size": experts.width} if experts else settings
+    if model.family == "qwen3_moe":
+        settings["moe_intermediate_size"] = (first_experts(stack) or stack.layers[0].mlp).width
+    return settings
 
 
 def _dbrx(model: Model, stack: Stack) -> Settings:
@@ -172,14 +179,14 @@ def _bart(model: Model, stack: Stack) -> Settings:
     }
 
 
-_GPT = ModelClass("GPTForCausalLM", _gpt)
+GPT = ModelClass("GPTForCausalLM", _gpt)
 _BART = ModelClass("DecoderModel", _bart, (0, 10))
 CLASSES = {
     "bart": _BART,
     "dbrx": ModelClass("DbrxForCausalLM", _dbrx, (0, 10)),
-    "fastertransformer_gpt": _GPT,
-    "gpt2": _GPT,
-    "gpt_bigcode": _GPT,
+    "fastertransformer_gpt": GPT,
+    "gpt2": GPT,
+    "gpt_bigcode": GPT,
     "grok1": ModelClass("Grok1ModelForCausalLM", _grok1, (0, 11)),
     "llama": ModelClass("LlamaForCausalLM", _llama),
     "mbart": _BART,
@@ -191,6 +198,13 @@ CLASSES = {
     "qwen2": ModelClass("Qwen2ForCausalLM", _qwen),
     "qwen3": ModelClass("Qwen3ForCausalLM", _qwen, (1, 1)),
     "qwen3_moe": ModelClass("Qwen3MoeForCausalLM", _qwen, (1, 1)),
-    "santacoder": _GPT,
-    "starcoder2": _GPT,
+    "santacoder": GPT,
+    "starcoder2": GPT,
 }
+
+
+def class_of(model: Model) -> ModelClass:
+    """A Phi-3 whose gate has been folded into a layer of its own is a Llama."""
+    mlp = model.decoder.layers[0].mlp
+    is_llama = model.family == "phi3" and mlp.kind == "dense" and mlp.gating == "separate"
+    return CLASSES["llama" if is_llama else model.family]

@@ -1,5 +1,6 @@
 """`config.json`: the keys that every TensorRT-LLM model class reads."""
 
+import json
 from typing import Any
 
 from shardwright.blocks import (
@@ -14,17 +15,20 @@ from shardwright.blocks import (
 )
 from shardwright.errors import InputError
 from shardwright.formats.output import Recipe
-from shardwright.formats.trtllm.classes import CLASSES, first_experts
+from shardwright.formats.trtllm.classes import class_of, first_experts
+from shardwright.formats.trtllm.limits import limit
 from shardwright.formats.trtllm.quantization import quantization_settings
 
 EXPERT_MAPPING_SINCE = (0, 11)
 UNEVEN_STAGES_SINCE = (0, 20)
 LAST_RELEASE_WITH_CHECKPOINTS = (1, 2)
+REJECTED = "NotLoadableAs"
+"""Starts the name of an architecture that TensorRT-LLM does not have, so that it stops there."""
 
 
 def stack_config(model: Model, stack: Stack, recipe: Recipe) -> dict[str, Any]:
     _check_release(stack, recipe)
-    architecture, own_settings, _ = CLASSES[model.family]
+    architecture, own_settings, _ = class_of(model)
     maps_experts = first_experts(stack) is not None and recipe.release >= EXPERT_MAPPING_SINCE
     layer = stack.layers[0]
     attention = layer.attention
@@ -50,7 +54,15 @@ def stack_config(model: Model, stack: Stack, recipe: Recipe) -> dict[str, Any]:
     if adapters := recipe.runtime_adapters:
         config["lora_target_modules"] = adapters.targets_in(stack)
         config["max_lora_rank"] = adapters.max_rank
-    return config | own_settings(model, stack)
+    config |= own_settings(model, stack)
+    if found := limit(model, recipe):
+        config["architecture"] = f"{REJECTED}{config['architecture']}"
+        config["not_loadable_because"] = found.reason
+    return config
+
+
+def config_text(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2) + "\n"
 
 
 def _check_release(stack: Stack, recipe: Recipe) -> None:
@@ -97,11 +109,16 @@ def _rotary(rotary: Rotary) -> dict[str, Any]:
                 "high_freq_factor": high,
                 "original_max_position_embeddings": original,
             }
-        case YarnScaling(factor, original):
+        case YarnScaling(factor, original, _, beta_fast, beta_slow):
             scaling = {
                 "type": "yarn",
                 "factor": factor,
                 "original_max_position_embeddings": original,
+                "beta_fast": beta_fast,
+                "beta_slow": beta_slow,
+                # These give a multiplier of 1. The source's is in the queries' weights.
+                "mscale": 0.0,
+                "mscale_all_dim": 0.0,
             }
     return {
         "position_embedding_type": "rope_gptj" if rotary.adjacent_pairs else "rope_gpt_neox",

@@ -1,7 +1,6 @@
 """The `quantization` section of the config, and what TensorRT-LLM cannot make of a recipe."""
 
 from collections.abc import Iterator
-from math import isclose
 from typing import Any
 
 from shardwright.blocks import LongRope, Model, Stack
@@ -50,6 +49,11 @@ def scheme_settings(scheme: AnyScheme) -> dict[str, Any]:
     return {"quant_algo": None}
 
 
+def swaps_blocks(scheme: AnyScheme) -> bool:
+    """SmoothQuant and per-token FP8 replace whole blocks with plainer ones, without a word."""
+    return scheme.name == "smoothquant" or scheme_settings(scheme)["quant_algo"] == PER_TOKEN_FP8
+
+
 def quantization_settings(stack: Stack, recipe: Recipe) -> dict[str, Any]:
     settings = scheme_settings(recipe.scheme)
     if recipe.kv_cache:
@@ -78,8 +82,9 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
             return "its per-token FP8 is not known to cover this model before {}.{}".format(*since)
         if model.family.startswith("qwen"):
             return "its Qwen class cannot call its per-token FP8 attention"
-    swaps_blocks = algorithm == PER_TOKEN_FP8 or recipe.scheme.name == "smoothquant"
-    if swaps_blocks and (lacking := _lacking_in_swapped_blocks(model, stack, recipe)):
+    if swaps_blocks(recipe.scheme) and (
+        lacking := _lacking_in_swapped_blocks(model, stack, recipe)
+    ):
         return f"its {algorithm} layers have no {lacking}"
     if not recipe.excluded:
         return None
@@ -94,7 +99,6 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
 
 
 def _lacking_in_swapped_blocks(model: Model, stack: Stack, recipe: Recipe) -> str | None:
-    """SmoothQuant and per-token FP8 replace whole blocks with plainer ones, without a word."""
     attention = stack.layers[0].attention
     needs = {
         "exclusions": recipe.excluded,
@@ -103,9 +107,7 @@ def _lacking_in_swapped_blocks(model: Model, stack: Stack, recipe: Recipe) -> st
         "norms of queries and keys": attention.q_norm,
         "LongRoPE": attention.rotary and isinstance(attention.rotary.scaling, LongRope),
         "block-sparse attention": any(layer.attention.sparsity for layer in stack.layers),
-        "setting for the scores' scale": not isclose(
-            attention.score_scale, attention.head_size**-0.5
-        ),
+        "gegelu": stack.layers[0].mlp.activation == "gegelu",
     }
     return next((name for name, is_needed in needs.items() if is_needed), None)
 
