@@ -105,9 +105,8 @@ class Fp8(Scheme):
         fitted, mlp = Fitted(), layer.mlp
         peaks = {x.path: [seen.weight_peaks.max() for seen in statistics.of(x)] for x in linears}
         if isinstance(mlp, MLP) and mlp.gate and {mlp.fc.path, mlp.gate.path} <= peaks.keys():
-            peaks[mlp.fc.path] = peaks[mlp.gate.path] = max(
-                peaks[mlp.fc.path], peaks[mlp.gate.path]
-            )
+            pair = mlp.fc.path, mlp.gate.path
+            peaks |= dict.fromkeys(pair, max(peaks[path] for path in pair))
         for linear in linears:
             experts = statistics.of(linear)
             scales = [(peak or LEAST_PEAK) / LARGEST for peak in peaks[linear.path]]

@@ -14,6 +14,7 @@ from shardwright.engines import (
 )
 from shardwright.gpus import parse_gpu
 from shardwright.options import Options, checked
+from tests.quantization.support import write_ids
 from tests.support.families import tiny_source, write_source
 from tests.support.local import blueprint_of
 
@@ -85,6 +86,30 @@ def test_limits_follow_the_model(tmp_path, positions, options, expected):
 def test_what_a_builder_cannot_serve_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         spec_of(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "message"),
+    [
+        ("gpt2", {"n_head": 16}, {}, "heads of 16"),
+        ("llama", {}, {"quant": "int8", "dtype": "float32"}, "no float32 kernel"),
+        ("llama", {}, {"quant": "int4", "group_size": 64, "dtype": "float32"}, "no float32 kernel"),
+        ("llama", {}, {"quant": "fp8", "exclude": "up_proj"}, "--exclude both or neither"),
+        ("llama", {}, {"quant": "fp8", "exclude": "gate_proj"}, "--exclude both or neither"),
+        ("bart", {}, {"pp": 2}, "encoder in stages"),
+        ("bart", {}, {"lora_target_modules": "attn_q"}, "no run-time adapters"),
+        ("dbrx", {}, {"lora_target_modules": "attn_q"}, "no run-time adapters"),
+        ("dbrx", {}, {"max_prompt_embedding_table_size": 8}, "no prompt table"),
+        ("nougat", {}, {"max_prompt_embedding_table_size": 8}, "no prompt table"),
+    ],
+)
+def test_what_trtllm_would_fail_on_later_is_refused(name, changes, options, message, tmp_path):
+    source = write_source(name, tmp_path, **changes) if changes else tiny_source(name)
+    if options.get("quant") == "fp8":
+        options = options | {"calibration": write_ids(tmp_path / "ids.jsonl")}
+    assert blueprint_of(source.folder, builder="none", **options).output.tensor_files
+    with pytest.raises(InputError, match=f"the trtllm builder .*{message}"):
+        blueprint_of(source.folder, builder="trtllm", **options)
 
 
 def test_the_installed_rtx_passes_the_check():

@@ -77,6 +77,10 @@ def llama_kin(name, get):
             "attention.k_layernorm": get(at + "self_attn.k_norm"),
             "mlp.proj": get(at + "mlp.down_proj"),
         }
+        if name.startswith("qwen3"):
+            # The class's norms of Q and K have an epsilon of 1e-5, and these sources' 1e-6.
+            factor, (q, k, v) = np.float32(10**0.5), modules["attention.qkv"]
+            modules["attention.qkv"] = [*(apply(lambda a: a * factor, x) for x in (q, k)), v]
         match name:
             case "mixtral":
                 return modules | experts(at + "block_sparse_moe.", "gate", ("w1", "w3", "w2"))

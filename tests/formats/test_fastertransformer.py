@@ -35,6 +35,10 @@ def expected_files(model, tp):
     return files
 
 
+def without_logits_bias(tensors):
+    tensors["final_logits_bias"] = np.zeros_like(tensors["final_logits_bias"])
+
+
 def ini_of(blueprint):
     parser = configparser.ConfigParser()
     parser.read_string(blueprint.output.documents["config.ini"])
@@ -47,6 +51,9 @@ def ini_of(blueprint):
 )
 def test_each_file_holds_the_bare_bytes_of_its_slice(name, tp, dtype, tmp_path):
     source = write_source(name, tmp_path / "in", vocab_size=332)
+    if name != "nougat":
+        source.model.final_logits_bias.zero_()
+        source.model.save_pretrained(source.folder)
     artifact = convert_locally(source.folder, tmp_path / "out", tp=tp, dtype=dtype, **FORMAT)
     folder = checkpoint_folder(artifact)
     expected = expected_files(source.model.decoder if name == "nougat" else source.model, tp)
@@ -54,13 +61,13 @@ def test_each_file_holds_the_bare_bytes_of_its_slice(name, tp, dtype, tmp_path):
     for file, array in expected.items():
         assert (folder / file).read_bytes() == array.astype(dtype).tobytes(), file
     assert (folder / "config.ini").is_file()
-    caveats = " ".join(artifact.manifest.caveats)
-    assert ("final_logits_bias" in caveats) == (name != "nougat")
+    assert not any("bias" in caveat for caveat in artifact.manifest.caveats)
 
 
-def test_config_ini_has_the_sources_settings_and_the_builders():
+def test_config_ini_has_the_sources_settings_and_the_builders(tmp_path):
     adapters = {"lora_target_modules": ["attn_q", "cross_attn_q"], "max_lora_rank": 8}
-    ini = ini_of(blueprint_of(tiny_source("mbart").folder, dtype="float32", **adapters, **FORMAT))
+    folder = edited("mbart", tmp_path / "in", tensors=without_logits_bias)
+    ini = ini_of(blueprint_of(folder, dtype="float32", **adapters, **FORMAT))
     assert ini.sections() == ["decoder", "encoder", "structure"]
     assert dict(ini["structure"]) == {
         "t5_with_bias": "true",
@@ -100,7 +107,9 @@ def test_nougat_has_only_the_sizes_of_an_encoder():
 
 def test_the_sources_text_stays_text_in_config_ini(tmp_path):
     stray = {"note": "100%\n[structure]\nmodel_type = t5", "a = b\n[c]": 1}
-    folder = edited("bart", tmp_path / "in", config=lambda config: config.update(stray))
+    folder = edited(
+        "bart", tmp_path / "in", lambda config: config.update(stray), without_logits_bias
+    )
     ini = ini_of(blueprint_of(folder, **FORMAT))
     assert ini["decoder"]["note"] == stray["note"]
     assert (ini.sections(), ini["structure"]["model_type"]) == (
@@ -118,6 +127,7 @@ def test_the_sources_text_stays_text_in_config_ini(tmp_path):
         ("bart", {"pp": 2}, "has no --pp"),
         ("bart", {"parallel_embedding": True}, "has no --parallel-embedding"),
         ("bart", {"tp": 2}, "331 tokens to split 2 ways. --tp can be 1;"),
+        ("bart", {}, "final_logits_bias is not all zeros.* --format trtllm"),
     ],
 )
 def test_what_the_format_lacks_is_refused(name, options, message):

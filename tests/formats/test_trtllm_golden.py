@@ -59,11 +59,18 @@ def test_cases_that_load_as_broken_models_are_refused(family, label, message, go
 
 
 @pytest.mark.parametrize("family", ["bart", "mbart", "phi3", "phi3-small"])
-def test_splits_that_the_class_cannot_express_come_with_a_caveat(family, golden):
+def test_splits_that_the_class_cannot_express_are_not_given_to_it(family, golden):
+    folder, faulty = "decoder/" if "bart" in family else "", 0
     for label, case in cases_of(golden, family)["cases"].items():
         if label.endswith("/none") and not label.startswith("encoder"):
-            caveats = plan_for(family, case["config"]).output.caveats
-            assert any("cannot load" in caveat for caveat in caveats) == ("note" in case), label
+            written = config_of(plan_for(family, case["config"]), folder)["architecture"]
+            is_given = written == case["config"]["architecture"]
+            splits_sparse_heads = (
+                family == "phi3-small" and case["config"]["mapping"]["tp_size"] > 1
+            )
+            assert is_given == ("note" not in case and not splits_sparse_heads), label
+            faulty += not is_given
+    assert faulty
 
 
 def test_the_later_encoder_decoder_names_differ_only_as_documented(golden):

@@ -69,34 +69,24 @@ def test_what_the_class_expresses_has_no_caveat(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "options", "caveat"),
+    ("name", "caveat"),
     [
-        ("bart", {}, {}, "tanh form of GELU"),
-        ("mistral", {}, {}, "max_attention_window_size to 5 for each layer"),
-        ("qwen2-yarn-window", {}, {}, "to 5 for the layers that slide"),
-        ("qwen2-yarn-window", {}, {}, "YaRN"),
-        ("gpt2-layer-scaled", {}, {}, "layer's number"),
-        ("qwen3", {}, {"trtllm_version": "0.17"}, "not known to have Qwen3ForCausalLM"),
-        ("qwen3", {"attention_bias": True}, {}, "leaves out the bias"),
-        ("qwen3-moe-mixed", {}, {}, "experts in every layer or in none"),
-        ("gpt2", {}, {"trtllm_version": "0.9"}, "older loaders were not checked"),
-        ("phi3", {"head_dim": 64}, {}, "derives the head size"),
-        ("phi4-mini", {}, {"trtllm_version": "0.17"}, "whole heads"),
-        ("phi3-small", {}, {}, "3 dummy tokens"),
-        ("phi3-small", {"mup_attn_multiplier": 2.0}, {}, "whatever muP"),
-        ("phi3-small", {"rope_position_scale": 0.5}, {}, "rope_position_scale"),
-        ("dbrx", {"norm_order": 2.0}, {}, "2-norm"),
-        ("grok1", {}, {}, "pad token"),
-        ("grok1", {"embedding_multiplier_scale": 3.0}, {}, "embedding_multiplier_scale"),
-        ("grok1", {"attn_output_multiplier": 0.5}, {}, "attn_output_multiplier"),
-        ("ft-alibi-post-norm", {}, {}, "normalises only before"),
-        ("ft-gpt", {"activation_function": "reglu"}, {}, "no gated relu"),
+        ("bart", "tanh form of GELU"),
+        ("mistral", "max_attention_window_size to 5 for each layer"),
+        ("qwen2-yarn-window", "to 5 for the layers that slide"),
+        ("phi3-small", "3 dummy tokens"),
+        ("grok1", "pad token"),
     ],
     ids=label,
 )
-def test_a_departure_of_the_class_is_named(name, changes, options, caveat, tmp_path):
-    source = write_source(name, tmp_path, **changes) if changes else tiny_source(name)
-    assert caveat in " ".join(blueprint_of(source.folder, **options).output.caveats)
+def test_what_is_set_at_run_time_or_only_rounds_is_noted(name, caveat):
+    [note] = blueprint_of(tiny_source(name).folder, builder="none").output.caveats
+    assert caveat in note
+
+
+def test_a_window_that_no_sequence_outgrows_has_no_caveat(tmp_path):
+    source = write_source("mistral", tmp_path, sliding_window=4096)
+    assert blueprint_of(source.folder).output.caveats == ()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +112,7 @@ def test_what_a_quantised_layer_lacks_is_named(name, scheme, options, reason, tm
     if scheme == "smoothquant":
         options = options | {"calibration": write_ids(tmp_path / "ids.jsonl")}
     caveats = blueprint_of(tiny_source(name).folder, **SCHEMES[scheme], **options).output.caveats
-    refusals = [caveat for caveat in caveats if "cannot load" in caveat]
+    refusals = [caveat for caveat in caveats if "reject" in caveat]
     assert [reason in refusal for refusal in refusals] == ([True] if reason else [])
 
 

@@ -1,5 +1,7 @@
 """A FasterTransformer folder that holds int8 weights and scales beside its floats."""
 
+import json
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -74,6 +76,20 @@ def test_its_integers_and_scales_are_used_without_calibration(
     assert cache_scale == np.float32(OUTPUT_PEAK / 127)
     inputs = source.inputs()
     assert relative_error(load(artifact).logits(**inputs), source.logits(**inputs)) < 0.06
+
+
+def test_its_scales_take_the_factor_of_unscaled_scores(tmp_path, source):
+    changes = {"scale_attn_weights": False}
+    (tmp_path / "changes.json").write_text(json.dumps(changes))
+    options = {"quant": "smoothquant", "activation_scales": "static", "builder": "none"}
+    plain, folded = (
+        rank_tensors(convert_locally(source.folder, tmp_path / name, **options, **more))
+        for name, more in (("plain", {}), ("folded", {"config": tmp_path / "changes.json"}))
+    )
+    qkv, factors = "transformer.layers.1.attention.qkv", np.repeat([32**0.5, 1, 1], HIDDEN)
+    assert_array_equal(folded[f"{qkv}.weight"], plain[f"{qkv}.weight"])
+    for name in (f"{qkv}.per_channel_scale", f"{qkv}.bias"):
+        np.testing.assert_allclose(folded[name], plain[name] * factors, rtol=1e-2)
 
 
 def test_a_missing_file_is_named_and_text_calibrates_afresh(source, calibration):

@@ -53,6 +53,10 @@ def share(name, parts):
     return np.concatenate([np.split(part, 2, int(name in BY_INPUT))[1] for part in parts])
 
 
+def fused_with(name):
+    return ("mlp.fc", "mlp.gate") if name in ("mlp.fc", "mlp.gate") else (name,)
+
+
 def converted(tmp_path, **options):
     source = tiny_source("llama").folder
     return rank_tensors(convert_locally(source, tmp_path, tp=2, dtype="float32", **options), 1)
@@ -69,7 +73,8 @@ def test_fp8_and_the_cache(tmp_path, calibration, kv_cache, largest):
     stored = converted(tmp_path, quant="fp8", kv_cache=kv_cache, calibration=calibration)
     for name in MODULES:
         weights, inputs, _ = zip(*parts_of(name), strict=True)
-        scale = max(np.abs(weight).max() for weight in weights) / np.float32(448)
+        fused = (weight for other in fused_with(name) for weight, *_ in parts_of(other))
+        scale = max(np.abs(weight).max() for weight in fused) / np.float32(448)
         assert_allclose(stored[f"{LAYER}.{name}.weights_scaling_factor"], [scale], 1e-6)
         expected = [np.abs(inputs[0]).max() / 448]
         assert_allclose(stored[f"{LAYER}.{name}.activation_scaling_factor"], expected, 1e-4)
@@ -88,7 +93,8 @@ def test_fp8_scales_from_a_file(tmp_path):
     stored = converted(tmp_path / "out", **options)
     assert not (tmp_path / "out" / "calibration").exists()
     assert stored[f"{LAYER}.attention.kv_cache_scaling_factor"] == 0.25
-    for name, short in zip(MODULES, names, strict=True):
+    for name in MODULES:
+        short = max(fused_with(name), key=list(MODULES).index).partition(".")[2]
         scale = np.float32(scales[f"{short}_weights"][1])
         assert stored[f"{LAYER}.{name}.weights_scaling_factor"] == scale
         assert stored[f"{LAYER}.{name}.activation_scaling_factor"] == scales[f"{short}_act"][1]
@@ -111,7 +117,7 @@ def test_smoothquant(tmp_path, calibration, weight_scales, activation_scales):
     }
     for name in MODULES:
         weights, inputs, outputs = zip(*parts_of(name), strict=True)
-        readers = ("mlp.fc", "mlp.gate") if name in ("mlp.fc", "mlp.gate") else (name,)
+        readers = fused_with(name)
         together = np.concatenate([part[0] for reader in readers for part in parts_of(reader)])
         smoother = np.abs(inputs[0]).max(0) ** alpha / np.abs(together).max(0) ** (1 - alpha)
         smoothed = [weight * smoother for weight in weights]

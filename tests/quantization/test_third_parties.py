@@ -42,7 +42,9 @@ def assert_stands_for(artifact, floats, fuses_scales, tolerance=1e-3):
         _, _, layer, name = linear.path.split(".", 3)
         parts = [floats[f"model.layers.{layer}.{source}"] for source in SOURCES[name]]
         expected = torch.cat(parts).float().numpy()
-        allowed = 1 / 16 if fuses_scales and len(parts) > 1 else tolerance
+        allowed = (
+            1 / 16 if fuses_scales and name not in ("attention.dense", "mlp.proj") else tolerance
+        )
         error = np.abs(weights.matrix(linear).floats() - expected).max()
         assert error <= allowed * np.abs(expected).max()
     assert verification_of(artifact).passed

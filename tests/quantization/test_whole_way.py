@@ -131,6 +131,6 @@ def test_split_experts_and_a_rounded_cache_build(tmp_path, calibration):
 @pytest.mark.parametrize("quant", ["int4-awq", "smoothquant"])
 def test_plan_says_what_tensorrt_llm_cannot_take(calibration, quant):
     source, options = tiny_source("mixtral").folder, {"quant": quant, "calibration": calibration}
-    assert any("cannot load" in line for line in shardwright.plan(source, **options).caveats)
-    with pytest.raises(InputError, match=r"trtllm builder cannot load .* experts"):
+    assert any("reject" in line for line in shardwright.plan(source, **options).caveats)
+    with pytest.raises(InputError, match=r"TensorRT-LLM cannot run .* experts"):
         blueprint_of(source, builder="trtllm", **options)

@@ -137,7 +137,7 @@ def test_a_template_stays_in_its_sandbox(template, message):
 
 @pytest.mark.parametrize(
     ("family", "format_name", "message"),
-    [("llama", "hf", "has no tokenizer.json"), ("bart", "fastertransformer", "--format trtllm")],
+    [("llama", "hf", "has no tokenizer.json"), ("nougat", "fastertransformer", "--format trtllm")],
 )
 def test_other_formats_say_what_they_lack(family, format_name, message, tmp_path):
     artifact = convert_locally(tiny_source(family).folder, tmp_path, format=format_name)

@@ -82,9 +82,8 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
             return "its per-token FP8 is not known to cover this model before {}.{}".format(*since)
         if model.family.startswith("qwen"):
             return "its Qwen class cannot call its per-token FP8 attention"
-    if swaps_blocks(recipe.scheme) and (
-        lacking := _lacking_in_swapped_blocks(model, stack, recipe)
-    ):
+    lacking = _lacking_in_swapped_blocks(model, stack, recipe)
+    if lacking and swaps_blocks(recipe.scheme):
         return f"its {algorithm} layers have no {lacking}"
     if not recipe.excluded:
         return None
