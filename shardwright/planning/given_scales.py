@@ -52,7 +52,7 @@ def with_shared_scales(model: Model, recipe: Recipe) -> Model:
     """Gives one FP8 scale to what TensorRT-LLM fuses, which it would otherwise round again."""
     if not isinstance(recipe.scheme, Fp8) or recipe.format != "trtllm":
         return model
-    partners = {}
+    partners: dict[str, Linear] = {}
     for layer in model.decoder.layers:
         if isinstance(mlp := layer.mlp, MLP) and mlp.gate:
             partners |= {mlp.fc.path: mlp.gate, mlp.gate.path: mlp.fc}

@@ -6,6 +6,7 @@ from shardwright import models
 from shardwright.artifact import Manifest, Origin
 from shardwright.blocks import Model, parameters
 from shardwright.errors import InputError
+from shardwright.formats.trtllm import folded_like
 from shardwright.sources import Source, open_adapter, open_source
 from shardwright.sources.ignoring import Ignoring
 from shardwright.storage import File, Location, open_store
@@ -36,7 +37,8 @@ def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts |
         files = _checked(manifest.adapter, adapter_at, "adapter", "--lora")
         adapter = open_adapter(adapter_at.location, Ignoring(patterns), files)
     recipe = manifest.checkpoint.recipe
-    model = models.describe(source, adapter)[0].padded(recipe.split, recipe.scheme.shape_multiple)
+    model = folded_like(models.describe(source, adapter)[0], manifest.model, recipe)
+    model = model.padded(recipe.split, recipe.scheme.shape_multiple)
     if _shapes(model) != _shapes(manifest.model):
         raise InputError(
             f"{at.location.url} does not have the tensors of the artifact's source; "

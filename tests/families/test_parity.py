@@ -67,7 +67,8 @@ def test_quantising_weights_that_fit_changes_no_logit(name, split, tmp_path):
         tiny_source(name).inputs(),
     )
     artifact = convert_locally(folder, tmp_path / "out", **EXACT | split)
-    assert artifact.manifest.checkpoint.quantization_error.overall == 0
+    # Not 0, because the factor that is folded into Qwen3's rows rounds in float32.
+    assert artifact.manifest.checkpoint.quantization_error.overall < 1e-7
     assert_parity(artifact, inputs, reference_logits(folder, **inputs))
 
 

@@ -1,6 +1,7 @@
 """Sources that other people's tools wrote, held against those tools' own floats."""
 
 import copy
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -78,6 +79,13 @@ def test_compressed_tensors(tmp_path, preset, scheme):
     artifact = convert_locally(tmp_path / "source", tmp_path / "out")
     assert artifact.manifest.checkpoint.recipe.scheme.name == scheme
     assert_stands_for(artifact, floats, fuses_scales=preset == "FP8")
+
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5}
+    (tmp_path / "yarn.json").write_text(json.dumps({"rope_parameters": yarn}))
+    folded = convert_locally(tmp_path / "source", tmp_path / "yarn", config=tmp_path / "yarn.json")
+    assert folded.manifest.checkpoint.recipe.scheme == artifact.manifest.checkpoint.recipe.scheme
+    floats = {name: x.float() * (2.25 if "q_proj" in name else 1) for name, x in floats.items()}
+    assert_stands_for(folded, floats, fuses_scales=preset == "FP8", tolerance=2e-3)
 
 
 @pytest.mark.slow
