@@ -113,7 +113,7 @@ class Options(BaseModel):
     trtllm_version: Annotated[str, AfterValidator(_release_text)] = "1.2"
     """The TensorRT-LLM release whose tensor names and weight layouts to write."""
     dtype: FloatDType | None = None
-    """The type of floating-point weights. By default the source's, but float16 for float32."""
+    """The type of floating-point weights. By default the source's, in 16 bits."""
     layout: Layout | None = None
     """Overrides the layout of dense quantised weights, which follows from the GPU and release."""
 

@@ -85,7 +85,7 @@ def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
     """`gpu` may be None unless `needs_gpu_for_layout`."""
     source, tokenizer, adapter = described.source, described.tokenizer, described.adapter
     files = (*source.files, *(c.file for c in tokenizer), *(adapter.files if adapter else ()))
-    recipe = settle(described.model, options, gpu)
+    recipe = settle(described.model, source.config, options, gpu)
     supplied = None
     if options.fp8_scales:
         supplied = read_settings(options.locate_input(options.fp8_scales), "--fp8-scales")

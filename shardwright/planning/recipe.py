@@ -1,9 +1,10 @@
 """Settles the options that were left open, and refuses those that do not fit the model."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
-from typing import cast
+from typing import Any, cast
 
 from shardwright.blocks import Model, Split
 from shardwright.errors import InputError
@@ -11,6 +12,7 @@ from shardwright.formats import Recipe, RuntimeAdapters, hf
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout, layout_for
 from shardwright.options import Options, Release
+from shardwright.planning.dtype import default_dtype
 from shardwright.planning.schemes import choose_scheme, excluded_paths, is_laid_out, require_fp8
 from shardwright.quantization import Scheme, projections
 from shardwright.tensors import FLOAT_DTYPES, FloatDType
@@ -18,9 +20,10 @@ from shardwright.tensors import FLOAT_DTYPES, FloatDType
 LARGEST_SUGGESTION = 64
 
 
-def settle(model: Model, options: Options, gpu: Gpu | None) -> Recipe:
+def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu | None) -> Recipe:
+    own_dtype = default_dtype(_stored_dtype(model), config, gpu, options.layout)
+    dtype = options.dtype or own_dtype
     if options.format == "hf":
-        dtype = options.dtype or _dtype(model)
         return hf.settle(
             model, options, dtype, lambda scheme: excluded_paths(model, options, scheme)
         )
@@ -32,10 +35,10 @@ def settle(model: Model, options: Options, gpu: Gpu | None) -> Recipe:
     require_packed(scheme, options.layout)
     if reason := _misfit(model, split, scheme):
         raise InputError(f"{reason}. {_what_fits(model, split, scheme)}")
-    dtype, adapters = options.dtype or _dtype(model), RuntimeAdapters.of(model, options)
-    if scheme.name == "int4-gptq" and dtype != _dtype(model):
+    adapters = RuntimeAdapters.of(model, options)
+    if scheme.name == "int4-gptq" and dtype != own_dtype:
         raise InputError(
-            f"the source's scales are {_dtype(model)}, and are kept as they are; leave out --dtype"
+            f"the source's scales are {own_dtype}, and are kept as they are; leave out --dtype"
         )
     stored = options.format, options.release, split, dtype, scheme, adapters
     return Recipe(*stored, options.kv_cache, excluded_paths(model, options, scheme))
@@ -56,13 +59,12 @@ def _stored_elements(model: Model) -> Counter[str]:
     return elements
 
 
-def _dtype(model: Model) -> FloatDType:
+def _stored_dtype(model: Model) -> FloatDType:
     """For an integer source, that is the dtype of its scales, and for FP8 that of its norms."""
     elements = _stored_elements(model)
     if elements["float8_e4m3fn"]:
         elements = Counter([model.decoder.layers[0].attention_norm.weight.dtype])
-    stored = max(FLOAT_DTYPES, key=lambda dtype: elements[dtype])
-    return "float16" if stored == "float32" else stored
+    return max(FLOAT_DTYPES, key=lambda dtype: elements[dtype])
 
 
 def layouts(override: Layout | None, gpu: Gpu | None, release: Release) -> tuple[Layout, Layout]:
