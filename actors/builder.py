@@ -41,7 +41,7 @@ class BuilderActor(Worker):
 
     def build(self, order: EngineOrder) -> FileEntry:
         store, manifest = self._artifact.store, self._artifact.manifest
-        model, stack = manifest.model, manifest.model.stacks[order.stack]
+        model, stack = self._artifact.model, self._artifact.model.stacks[order.stack]
         rank = Rank(manifest.checkpoint.recipe.split, order.rank)
         name = engines.engine_file(model, stack, order.rank)
         with scratch_folder() as scratch:

@@ -26,7 +26,7 @@ class Runner(Worker):
         self._communicators: list[Any] = []
 
     def prepare(self) -> None:
-        artifact, model = self._artifact, self._artifact.manifest.model
+        artifact, model = self._artifact, self._artifact.model
         engines = artifact.manifest.engines
         assert engines
         self._check_machine(engines.spec)

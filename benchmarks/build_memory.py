@@ -67,7 +67,7 @@ def write_model(folder, layers, experts):
 
 def only_rank(dest):
     artifact = open_artifact(dest)
-    model, recipe = artifact.manifest.model, artifact.manifest.checkpoint.recipe
+    model, recipe = artifact.model, artifact.manifest.checkpoint.recipe
     spec = engine_spec(Options(), parse_gpu("L40S"), model, recipe)
     return artifact, spec, model.decoder, recipe.split.ranks()[0]
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.plan_speed
 
-Planning is `describe_source`, `draft` and `schedule`. The baseline only indexes the headers, which
+Planning is `describe_source`, `draft_ranks` and `schedule`. The baseline only indexes the headers, which
 any converter must do. Times are CPU seconds, so that other work on the machine counts for little.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shardwright.gpus import parse_gpu
 from shardwright.options import Options
-from shardwright.planning import describe_source, draft, schedule
+from shardwright.planning import describe_source, draft_ranks, schedule
 from shardwright.sources import open_source
 from shardwright.storage import locate
 from tests.families.published import PUBLISHED
@@ -30,7 +30,7 @@ CASES = [
 
 
 def plan(location, options):
-    blueprint = draft(describe_source(location, options), options, parse_gpu("H100"))
+    blueprint = draft_ranks(describe_source(location, options), options, parse_gpu("H100"))
     return schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)
 
 

@@ -31,7 +31,7 @@ def builder_version(spec: EngineSpec, demand: Demand, timeout: float) -> str:
 
 
 def build_engines(artifact: Artifact, spec: EngineSpec, folder: str, options: Options) -> Engines:
-    store, model, checkpoint = artifact.store, artifact.manifest.model, artifact.manifest.checkpoint
+    store, model, checkpoint = artifact.store, artifact.model, artifact.manifest.checkpoint
     stored = {file.name: file.size for file in checkpoint.files}
     sizes = {
         EngineOrder(index, rank): stored[rank_file(model, stack, rank)]
@@ -73,7 +73,7 @@ def build_engines(artifact: Artifact, spec: EngineSpec, folder: str, options: Op
 
 def _find_built(artifact: Artifact, folder: str, order: EngineOrder) -> FileEntry | None:
     """The first rank's build also writes the stack's config."""
-    store, model = artifact.store, artifact.manifest.model
+    store, model = artifact.store, artifact.model
     stack = model.stacks[order.stack]
     if order.rank == 0 and not store.stat(f"{folder}/{engines.config_file(model, stack)}"):
         return None

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from shardwright import engines
 from shardwright.artifact import MANIFEST, Artifact, EngineSpec, open_artifact
 from shardwright.artifact.artifact import MANIFEST_URL
+from shardwright.blocks import Model
 from shardwright.errors import InputError
+from shardwright.formats import Recipe
 from shardwright.formats.trtllm import limit
 from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.progress import log
@@ -14,16 +16,16 @@ from shardwright.planning import (
     Blueprint,
     Described,
     describe_source,
-    draft,
+    draft_folder,
+    draft_ranks,
     needs_gpu_for_layout,
     repacking,
 )
+from shardwright.planning.folder import has_folder
 from shardwright.storage import Location, open_store
 
 STAND_IN_GPU = parse_gpu("L40S")
 """For checking a job before its GPU is known. It takes every dtype and scheme."""
-NOT_IN_TRANSFORMERS = ("fastertransformer_gpt", "grok1", "phi3small", "santacoder")
-
 Subject = Described | Artifact
 
 
@@ -47,31 +49,34 @@ def open_subject(location: Location, options: Options) -> Subject:
 def needs_gpu(subject: Subject, options: Options) -> bool:
     if engines.builds_engines(options):
         return True
-    return isinstance(subject, Described) and needs_gpu_for_layout(subject.model, options)
+    blocks = subject.blocks if isinstance(subject, Described) and options.format != "hf" else None
+    return blocks is not None and needs_gpu_for_layout(blocks, options)
 
 
 def draft_job(subject: Subject, options: Options, gpu: Gpu | None) -> Draft:
     """`gpu` may be None unless `needs_gpu`."""
     blueprint = draft_checkpoint(subject, options, gpu)
-    _require_a_runner(blueprint, options)
-    return Draft(blueprint, engines.engine_spec(options, gpu, blueprint.model, blueprint.recipe))
+    if blueprint.blocks is None:
+        return Draft(blueprint, None)
+    _require_a_runner(subject, blueprint.blocks, blueprint.recipe, options)
+    return Draft(blueprint, engines.engine_spec(options, gpu, blueprint.blocks, blueprint.recipe))
 
 
 def draft_checkpoint(subject: Subject, options: Options, gpu: Gpu | None) -> Blueprint:
     """It is the same for every builder, so jobs with different builders may share it."""
     if isinstance(subject, Described):
+        draft = draft_folder if options.format == "hf" else draft_ranks
         return draft(subject, options, gpu)
     return repacking.draft(subject, options, gpu)
 
 
-def _require_a_runner(blueprint: Blueprint, options: Options) -> None:
+def _require_a_runner(subject: Subject, model: Model, recipe: Recipe, options: Options) -> None:
     """A checkpoint that TensorRT-LLM would run wrongly is of use only beside our own engines."""
-    model, recipe = blueprint.model, blueprint.recipe
     has_own_engines = options.builder not in ("none", "trtllm") and not recipe.runtime_adapters
     if recipe.format != "trtllm" or has_own_engines or not (found := limit(model, recipe)):
         return
     others = "use --builder rtx or tensorrt, whose engines follow the source"
-    if model.family not in NOT_IN_TRANSFORMERS and blueprint.source:
+    if isinstance(subject, Described) and has_folder(subject):
         others += ", or --format hf"
     if recipe.runtime_adapters:
         others = f"merge the adapter with --lora in place of --lora-target-modules, and {others}"

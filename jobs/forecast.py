@@ -58,6 +58,8 @@ class Plan(Record):
     engines: EnginePlan | None
     ignored: dict[str, str]
     """The source tensors that are left out, with the reasons."""
+    in_floats: dict[str, str]
+    """The matrices that `--quant` leaves in floating point unasked, with the reasons."""
     carried: tuple[str, ...]
     """The files that are copied into the checkpoint, by their names there."""
     left_out: dict[str, str]
@@ -84,9 +86,8 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     blueprint, spec = draft.blueprint, draft.engine_spec
     work = schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)
     sizes = {file.name: file.size for file in work.files}
-    is_open = stands_in and (
-        not isinstance(subject, Described) or needs_gpu_for_layout(subject.model, options)
-    )
+    blocks = subject.blocks if isinstance(subject, Described) else None
+    is_open = stands_in and (blocks is None or needs_gpu_for_layout(blocks, options))
     ignored = subject.ignored if isinstance(subject, Described) else {}
     origins = filter(None, (blueprint.origin, blueprint.adapter))
     on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
@@ -108,6 +109,7 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
         engines=_engine_plan(spec, max(sizes.values())) if spec else None,
         ignored={name: reason for name, reason in ignored.items() if name not in written}
         | on_purpose,
+        in_floats=blueprint.in_floats,
         carried=tuple(copy.name for copy in blueprint.copies),
         left_out=_left_out(subject, blueprint) if isinstance(subject, Described) else {},
         caveats=blueprint.output.caveats,
@@ -131,13 +133,13 @@ def _engine_plan(spec: EngineSpec, largest_rank_bytes: int) -> EnginePlan:
 
 
 def _ranks(blueprint: Blueprint, work: Schedule) -> tuple[RankPlan, ...]:
-    stacks = blueprint.model.stacks
+    stacks = blueprint.model.layers
     return tuple(
         RankPlan(
             rank=rank.index,
             tp_rank=rank.tp_rank,
             pp_rank=rank.pp_rank,
-            layers={stack.role: tuple(rank.layers(len(stack.layers))) for stack in stacks},
+            layers={role: tuple(rank.layers(count)) for role, count in stacks.items()},
             write_bytes=sum(file.size for file in work.files if file.rank in (rank.index, None)),
         )
         for rank in blueprint.recipe.split.ranks()

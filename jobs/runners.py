@@ -19,7 +19,7 @@ from shardwright.errors import InputError, JobError, ShardwrightError, secrets_h
 from shardwright.jobs import cluster
 from shardwright.jobs.demand import Demand
 from shardwright.runtime import LoadedModel
-from shardwright.runtime.backend import Backend, Tensors, through_stages
+from shardwright.runtime.backend import Backend, Tensors, rope_threshold, through_stages
 from shardwright.tensors import Array
 
 Actor = Any
@@ -81,7 +81,7 @@ class EngineBackend(Backend):
     max_picks = MAX_PICKS
 
     def __init__(self, artifact: Artifact, spec: EngineSpec, runners: list[Actor]) -> None:
-        self.limits = spec.limits
+        self.limits, self.rope_threshold = spec.limits, rope_threshold(artifact.model.decoder)
         self._runners, self._batches = runners, itertools.count()
         self._finished_batches: list[int] = []
         tp = artifact.manifest.checkpoint.recipe.split.tp
@@ -89,7 +89,7 @@ class EngineBackend(Backend):
         briefing = Briefing.of_driver((artifact.location,))
         _results([runner.enlist.remote(briefing) for runner in runners])
         if tp > 1:
-            for stage, stack in itertools.product(self._stages, artifact.manifest.model.stacks):
+            for stage, stack in itertools.product(self._stages, artifact.model.stacks):
                 group = stage[0].new_group.remote()
                 _results([runner.join.remote(stack.role, group) for runner in stage])
 

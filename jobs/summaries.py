@@ -32,10 +32,11 @@ def plan_text(plan: Plan) -> str:
     reasons = Counter(plan.ignored.values())
     rows += [("ignored", f"{count} tensor(s): {reason}") for reason, count in reasons.items()]
     rows += [("carried", ", ".join(plan.carried))] if plan.carried else []
-    for reason in dict.fromkeys(plan.left_out.values()):
-        names = [name for name, why in plan.left_out.items() if why == reason]
-        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-        rows.append(("left out", f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}"))
+    for label, reasons_by_name in (("left out", plan.left_out), ("in floats", plan.in_floats)):
+        for reason in dict.fromkeys(reasons_by_name.values()):
+            names = [name for name, why in reasons_by_name.items() if why == reason]
+            more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+            rows.append((label, f"{', '.join(names[:NAMES_SHOWN])}{more}: {reason}"))
     rows += [("caveat", caveat) for caveat in plan.caveats]
     ranks = [
         (str(r.rank), str(r.tp_rank), str(r.pp_rank), _spans(r.layers), size_text(r.write_bytes))

@@ -101,7 +101,7 @@ def _in_this_process(artifact: Artifact, original: Original, gate: Gate) -> Veri
     from shardwright.verification.comparison import compare
 
     size = sum(file.size for file in artifact.manifest.checkpoint.files)
-    pieces = sum(len(stack.layers) + 2 for stack in artifact.manifest.model.stacks)
+    pieces = sum(count + 2 for count in artifact.manifest.model.layers.values())
     with step("verify", size) as advance:
         return compare(artifact, original, gate, lambda: advance(size // pieces))
 

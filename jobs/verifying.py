@@ -35,12 +35,11 @@ def open_gate(subject: Described | Artifact, options: Options) -> Gate:
     from shardwright.runtime.sample_ids import sample_ids
 
     if isinstance(subject, Described):
-        model, copies = subject.model, subject.tokenizer
+        model, copies = subject.outline, subject.tokenizer
         tokenizer = partial(Tokenizer.of_files, *copies)
     else:
         model, tokenizer = subject.manifest.model, partial(Tokenizer.of, subject)
-    vocab_size = min(stack.vocab_size for stack in model.stacks)
-    sequences = sample_ids(samples, tokenizer, PROMPT_TOKENS, vocab_size, "--prompts")
+    sequences = sample_ids(samples, tokenizer, PROMPT_TOKENS, model.vocab_size, "--prompts")
     return Gate(options.max_kl, tuple(tuple(ids.tolist()) for ids in sequences))
 
 
@@ -91,6 +90,6 @@ def describe_success(verification: Verification) -> str:
         f"prompts: {verification.prompts}, {len(lengths)} with {sum(lengths):,} tokens in all",
         *(f"crossed: the {threshold}" for threshold in verification.crossed),
         *(f"not crossed: the {threshold}" for threshold in verification.not_crossed),
-        "the checkpoint and the graphs were run on the CPU; no engine was run",
+        "the checkpoint was run on the CPU; no engine was run",
     ]
     return "\n".join(lines)

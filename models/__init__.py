@@ -1,98 +1,87 @@
-"""The model families. `FAMILIES` leads from a `model_type` to the function that describes it."""
+"""The model families, and a source as its family reads it."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from shardwright.binding import Config, Weights, require_plain_decoding, special_tokens
-from shardwright.binding.adapter import Merged, merge_adapter
+from shardwright.binding.adapter import merge_adapter
+from shardwright.binding.family import Family
 from shardwright.binding.overrides import refuse_unread
 from shardwright.binding.prequantized import PrequantizedWeights, is_prequantized
+from shardwright.binding.table import HEAD, decoder_config, weight_table
 from shardwright.blocks import Model
-from shardwright.errors import InputError
-from shardwright.models import (
-    bart,
-    dbrx,
-    fastertransformer_gpt,
-    gpt2,
-    gpt_bigcode,
-    grok1,
-    llama,
-    mistral,
-    mixtral,
-    nougat,
-    phi3,
-    phi3small,
-    qwen2,
-    qwen3,
-    qwen3_moe,
-    starcoder2,
-)
+from shardwright.errors import InputError, UnsupportedError
+from shardwright.models.families import FAMILIES, USUAL
 from shardwright.sources.source import Source
-from shardwright.tensors import Expr
+from shardwright.tensors.weight import Weight
 
-FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
-    "bart": bart.Bart.describe,
-    "dbrx": dbrx.describe,
-    "fastertransformer_gpt": fastertransformer_gpt.FasterTransformerGpt.describe,
-    "gpt2": gpt2.describe,
-    "gpt_bigcode": gpt_bigcode.GptBigCode.describe,
-    "grok1": grok1.describe,
-    "llama": llama.Llama.describe,
-    "mbart": bart.MBart.describe,
-    "mistral": mistral.Mistral.describe,
-    "mixtral": mixtral.Mixtral.describe,
-    "phi3": phi3.Phi3.describe,
-    "phi3small": phi3small.Phi3Small.describe,
-    "qwen2": qwen2.Qwen2.describe,
-    "qwen3": qwen3.Qwen3.describe,
-    "qwen3_moe": qwen3_moe.Qwen3Moe.describe,
-    "starcoder2": starcoder2.StarCoder2.describe,
-    "vision-encoder-decoder": nougat.describe,
-}
-TIED_BY_DEFAULT = {"bart", "gpt2", "gpt_bigcode", "mbart", "phi3small", "starcoder2"}
-VISION_ENCODER = ("encoder.*", "enc_to_dec_proj.*")
+DRAFT = "mtp.*"
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    return FAMILIES.get(str(config.get("model_type")).lower(), USUAL)
+
+
+def table_of(source: Source) -> list[Weight]:
+    """In the order in which the tensors are stored, and without buffers."""
+    family = family_of(source.config)
+    values = {name: tensor.view() for name, tensor in source.tensors.items()} | source.adapted
+    places = {name: next(value.views()).tensor for name, value in values.items()}
+    names = sorted(values, key=lambda name: (places[name].file.name, places[name].offset))
+    kept = {name: values[name] for name in names if not re.fullmatch(family.buffers, name)}
+    return weight_table(kept, family, Config(source.config))
 
 
 def describe(
-    source: Source, adapter: Source | None = None, overrides: Mapping[str, Any] | None = None
+    source: Source, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Model, dict[str, str]]:
-    """The model in a source, and the reason for each tensor that it leaves out."""
-    config, weights, left_out = Config(source.config), Weights(source.tensors), {}
-    model_type = config.text("model_type", "")
-    if model_type not in FAMILIES:
-        config.refuse("model_type", f"the supported architectures are {', '.join(FAMILIES)}")
+    """The source's blocks, and the reason for each tensor that they leave out."""
+    config, blocks = Config(source.config), family_of(source.config).blocks
+    config.text("model_type", "")
+    if blocks is None:
+        known = ", ".join(name for name, family in FAMILIES.items() if family.blocks)
+        reason = f"rank files and engines are only for {known}. For others, use --format hf"
+        config.refuse("model_type", reason, UnsupportedError)
+    weights = Weights(source.tensors, source.adapted)
     if is_prequantized(config, source.tensors):
-        if adapter:
-            raise InputError("--lora cannot be merged into a quantised source; give its original")
         weights = PrequantizedWeights(config, source.tensors)
-    elif adapter:
-        merged = _merged(source, adapter)
-        config = Config(merged.settings(source.config))
-        weights = Weights(source.tensors, merged.tensors)
-        left_out = dict.fromkeys(merged.left_out, "it adapts a part that is not converted")
     require_plain_decoding(config)
-    model = FAMILIES[config.text("model_type", "")](config, weights)
+    model = blocks(config, weights)
+    weights.ignore(DRAFT, "a draft layer, which only --format hf carries")
     weights.check_all_used()
     tokens = special_tokens(Config(source.generation_config), config, defaults=model.tokens)
     refuse_unread(config, overrides or {})
-    return replace(model, tokens=tokens).with_paths(), weights.ignored | left_out
+    return replace(model, tokens=tokens).with_paths(), weights.ignored
 
 
-def adapted_tensors(source: Source, adapter: Source) -> dict[str, Expr]:
-    """The tensors that the adapter changes or adds, named and oriented as the source's are."""
-    return _merged(source, adapter).tensors
+def with_adapter(
+    source: Source, adapter: Source, leave_out: tuple[str, ...] = ()
+) -> tuple[Source, tuple[str, ...]]:
+    """The source as it was trained, and the adapter's tensors for the modules of `leave_out`."""
+    config, family = Config(source.config), family_of(source.config)
+    if is_prequantized(config, source.tensors):
+        raise InputError("--lora cannot be merged into a quantised source; give its original")
+    key, has_head = "tie_word_embeddings", any(map(HEAD.fullmatch, source.tensors))
+    tied = decoder_config(config).flag(key, family.ties_by_default or not has_head)
+    stackings = {weight.stacking for weight in table_of(source)} - {None, "outputs_first"}
+    has_own_table = any(name.endswith("embed_tokens.weight") for name in source.tensors)
 
+    def stored_name(module: str) -> str:
+        renamed = module
+        for pattern, replacement in family.stored_names:
+            renamed = re.sub(pattern, replacement, renamed)
+        return module if module.endswith("embed_tokens") and has_own_table else renamed
 
-def _merged(source: Source, adapter: Source) -> Merged:
-    config = Config(source.config)
-    has_vision = config.text("model_type", "") == "vision-encoder-decoder"
-    decoder = config.section("decoder") if has_vision else config
-    model_type = decoder.text("model_type", "")
-    return merge_adapter(
+    merged = merge_adapter(
         source,
         adapter,
-        tied=decoder.flag("tie_word_embeddings", model_type in TIED_BY_DEFAULT),
-        inputs_first=model_type == "gpt2",
-        leave_out=VISION_ENCODER if has_vision else (),
+        tied=config.flag(key, tied) if "text_config" in source.config else tied,
+        inputs_first=family.is_conv1d,
+        experts_inputs_first=bool(stackings),
+        stored_name=stored_name,
+        leave_out=leave_out,
     )
+    adapted = replace(source, config=merged.settings(source.config), adapted=merged.tensors)
+    return adapted, merged.left_out

@@ -6,6 +6,8 @@ from shardwright.binding import Config, Weights, require_plain_decoding, special
 from shardwright.blocks import Model
 from shardwright.models.bart import MBart
 
+VISION_ENCODER = ("encoder.*", "enc_to_dec_proj.*")
+
 
 def describe(config: Config, weights: Weights) -> Model:
     section = config.section("decoder")

@@ -18,6 +18,10 @@ class InputError(ShardwrightError):
     """The input or the options are refused. The command line exits with 2."""
 
 
+class UnsupportedError(InputError):
+    """A valid setting that the blocks cannot follow. A Hugging Face folder just hands it on."""
+
+
 class JobError(ShardwrightError):
     """A valid job could not finish. The command line exits with 1."""
 

@@ -3,19 +3,25 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from shardwright import models
 from shardwright.artifact.manifest import FORMAT_VERSION, Manifest
-from shardwright.blocks import Rank, Stack
+from shardwright.artifact.migrations import migrated
+from shardwright.blocks import Model, Rank, Stack
 from shardwright.errors import InputError
-from shardwright.formats import hf
+from shardwright.formats import compressed_tensors, hf
 from shardwright.formats.trtllm import RankWeights, rank_file
 from shardwright.sources import Source, read_array
 from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.storage import File, Location, Store, locate, open_store
+from shardwright.tensors import StoredTensor
+from shardwright.tensors.weight import Weight
 
 MANIFEST = "manifest.json"
 HISTORY = "manifests"
@@ -42,24 +48,43 @@ class Artifact:
             "pull it again without"
         )
 
+    @cached_property
+    def model(self) -> Model:
+        """The blocks that its graphs are made from. A folder's come from its own files."""
+        if self.manifest.checkpoint.recipe.format == "hf":
+            return replace(models.describe(self.folder)[0], tokens=self.manifest.model.tokens)
+        assert self.manifest.blocks
+        return self.manifest.blocks
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Those of a Hugging Face folder, by their names as floating-point tensors."""
+        return compressed_tensors.read(*self._stored)
+
+    @property
+    def folder(self) -> Source:
+        """A Hugging Face folder as a source of floating-point tensors."""
+        tensors, config = self._stored
+        plain = {name: tensors[name] for name, w in self.weights.items() if w.quant is None}
+        coded = {name: w.value for name, w in self.weights.items() if w.quant}
+        settings = {key: value for key, value in config.items() if key != "quantization_config"}
+        return Source(self.location, "safetensors", settings, {}, plain, (), (), coded)
+
     def rank_weights(self, stack: Stack, rank: Rank) -> RankWeights:
         checkpoint = self.manifest.checkpoint
         if checkpoint.recipe.format == "hf":
-            return self._folder_weights(stack)
-        file = self.file(checkpoint.folder, rank_file(self.manifest.model, stack, rank.index))
+            return hf.FolderWeights(stack, checkpoint.recipe, read_array)
+        file = self.file(checkpoint.folder, rank_file(self.model, stack, rank.index))
         tensors = {tensor.name: tensor for tensor in index_safetensors(self.store, [file])}
         return RankWeights(stack.shard(rank), checkpoint.recipe, tensors, read_array)
 
-    def _folder_weights(self, stack: Stack) -> RankWeights:
+    @cached_property
+    def _stored(self) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
         checkpoint, store = self.manifest.checkpoint, self.store
         names = (entry.name for entry in checkpoint.files if entry.name.endswith(".safetensors"))
         shards = [self.file(checkpoint.folder, name) for name in names]
         tensors = {tensor.name: tensor for tensor in index_safetensors(store, shards)}
-        config = read_object(store, self.file(checkpoint.folder, "config.json"))
-        folder = Source(self.location, "safetensors", config, {}, tensors, (), ())
-        model, _ = models.describe(hf.as_unquantized(folder, checkpoint.recipe))
-        bound = next(other for other in model.stacks if other.role == stack.role)
-        return hf.FolderWeights(stack, bound, checkpoint.recipe, tensors, read_array)
+        return tensors, read_object(store, self.file(checkpoint.folder, "config.json"))
 
 
 def open_artifact(dest: str | os.PathLike[str] | Location) -> Artifact:
@@ -82,7 +107,7 @@ def find_manifest(store: Store, name: str) -> tuple[File, Manifest] | None:
     if file.size > MAX_MANIFEST_BYTES:
         raise InputError(f"{where} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
-        return file, Manifest.model_validate_json(text)
+        return file, Manifest.model_validate(migrated(from_json(text)))
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format_version",):
@@ -92,3 +117,5 @@ def find_manifest(store: Store, name: str) -> tuple[File, Manifest] | None:
             ) from None
         field = ".".join(map(str, first["loc"]))
         raise InputError(f"{where} is no Shardwright manifest ({field}: {first['msg']})") from None
+    except ValueError as error:
+        raise InputError(f"{where} is no Shardwright manifest ({error})") from None

@@ -7,12 +7,12 @@ from pydantic import AfterValidator, Field
 
 from shardwright.artifact.schema import Record
 from shardwright.artifact.verification import Verification
-from shardwright.blocks import Model
+from shardwright.blocks import Model, Outline
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu
 from shardwright.storage import checked_name
 
-FORMAT_VERSION: Literal[1] = 1
+FORMAT_VERSION: Literal[2] = 2
 Name = Annotated[str, AfterValidator(checked_name)]
 
 
@@ -96,7 +96,7 @@ class Engines(Record):
 
 
 class Manifest(Record):
-    format_version: Literal[1] = FORMAT_VERSION
+    format_version: Literal[2] = FORMAT_VERSION
     shardwright_version: str
     created: datetime
     source: Origin
@@ -106,8 +106,9 @@ class Manifest(Record):
     """The adapter that `--lora` merged."""
     options: dict[str, Any]
     """Those that the job was given and that shape the artifact."""
-    model: Model
-    """The whole model, padded as it is stored. A tensor appears as its shape."""
+    model: Outline
+    blocks: Model | None = None
+    """Of rank files: the whole model, padded as it is stored. A tensor appears as its shape."""
     checkpoint: Checkpoint
     engines: Engines | None = None
     caveats: tuple[str, ...] = ()

@@ -12,6 +12,8 @@ LAYER = re.compile(
 
 def plain(name: str) -> str:
     """A name without its containers. A vision tower's keeps the tower's own name."""
+    # transformers saves Kimi's layers as blocks.
+    name = name.replace("language_model.model.blocks.", "layers.")
     kept = ".".join(part for part in name.split(".") if part not in CONTAINERS)
     return kept.replace("vision_tower.vision_model.", "vision_tower.").replace(
         ".block_sparse_moe.", ".mlp."

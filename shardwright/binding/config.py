@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any, NoReturn, TypeVar
 
-from shardwright.errors import InputError
+from shardwright.errors import InputError, UnsupportedError
 
 Default = TypeVar("Default")
 REQUIRED: Any = object()
@@ -46,9 +46,9 @@ class Config:
                 self.refuse(other, f"{first}, which is the same, is {self.values[first]!r:.80}")
         return first
 
-    def refuse(self, key: str, reason: str) -> NoReturn:
+    def refuse(self, key: str, reason: str, kind: type[InputError] = InputError) -> NoReturn:
         found = f"is {self.values[key]!r:.80}" if key in self.values else "is missing"
-        raise InputError(
+        raise kind(
             f"the source's setting {self._prefix}{key} {found}, but {reason}. "
             "--config FILE overrides a setting"
         )
@@ -60,7 +60,7 @@ class Config:
         else:
             found = self.values[key] if self.has(key) else value
         if found != value:
-            self.refuse(key, f"only {value!r} is supported for this family")
+            self.refuse(key, f"only {value!r} is supported for this family", UnsupportedError)
 
     def count(self, key: str, default: Default = REQUIRED) -> int | Default:
         def is_count(value: Any) -> bool:

@@ -4,6 +4,7 @@ import math
 
 from shardwright.binding.config import Config
 from shardwright.blocks import LinearScaling, Llama3Scaling, LongRope, Rotary, YarnScaling
+from shardwright.errors import UnsupportedError
 
 ORIGINAL_POSITIONS = "original_max_position_embeddings"
 
@@ -55,7 +56,9 @@ class Rope:
 
     def require_type(self, *types: str) -> None:
         if self.type not in types:
-            self.scaling.refuse(self._type_key, f"the supported types are {', '.join(types)}")
+            self.scaling.refuse(
+                self._type_key, f"the supported types are {', '.join(types)}", UnsupportedError
+            )
 
     def long_rope(self, size: int, max_positions: int) -> LongRope:
         scaling, original = self.scaling, self.original_positions(4096)

@@ -2,6 +2,7 @@
 
 from shardwright.binding.config import Config
 from shardwright.blocks import Activation, SpecialTokens
+from shardwright.errors import UnsupportedError
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -21,7 +22,7 @@ def activation(
 ) -> Activation:
     name = config.text(key, default)
     if name not in known:
-        config.refuse(key, f"the supported activations are {', '.join(known)}")
+        config.refuse(key, f"the supported activations are {', '.join(known)}", UnsupportedError)
     return known[name]
 
 
@@ -62,6 +63,7 @@ def require_no_window(config: Config, positions: int) -> None:
             "sliding_window",
             "this family has no window: transformers would apply it to new tokens and not to the "
             "prompt. Set it to null",
+            UnsupportedError,
         )
 
 

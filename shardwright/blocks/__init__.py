@@ -3,7 +3,7 @@
 from shardwright.blocks.attention import Attention, BlockSparsity, ungrouped
 from shardwright.blocks.embedding import Embedding, Head
 from shardwright.blocks.feed_forward import MLP, Activation, Experts, FeedForward
-from shardwright.blocks.model import Layer, Model, SpecialTokens, Stack
+from shardwright.blocks.model import Layer, Model, Outline, SpecialTokens, Stack
 from shardwright.blocks.parameters import Linear, Norm, Parameter, Table, fuse
 from shardwright.blocks.rotary import LinearScaling, Llama3Scaling, LongRope, Rotary, YarnScaling
 from shardwright.blocks.split import Rank, Split
@@ -25,6 +25,7 @@ __all__ = [
     "LongRope",
     "Model",
     "Norm",
+    "Outline",
     "Parameter",
     "Rank",
     "Rotary",

@@ -103,6 +103,20 @@ class SpecialTokens:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Outline:
+    """What is known of every model, with blocks or without. The sizes are its decoder's."""
+
+    family: str
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    layers: dict[str, int]
+    """By stack: `encoder` if there is one, and `decoder`."""
+    has_cross_attention: bool = False
+    tokens: SpecialTokens = field(default_factory=SpecialTokens)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A whole model on one device. Without an encoder, cross-attention is given its states."""
 
@@ -118,6 +132,18 @@ class Model:
     @property
     def has_cross_attention(self) -> bool:
         return self.decoder.layers[0].cross_attention is not None
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(
+            family=self.family,
+            vocab_size=self.decoder.vocab_size,
+            hidden_size=self.decoder.hidden_size,
+            max_positions=self.decoder.max_positions,
+            layers={stack.role: len(stack.layers) for stack in self.stacks},
+            has_cross_attention=self.has_cross_attention,
+            tokens=self.tokens,
+        )
 
     def with_paths(self) -> Model:
         return map_parameters(self, lambda parameter, path: replace(parameter, path=path))

@@ -54,7 +54,7 @@ def compile_rank(trt: ModuleType, order: Order, configure: Callable[[Any], None]
 def emitted_graph(
     artifact: Artifact, spec: EngineSpec, stack: Stack, rank: Rank, graph: Graph
 ) -> Graph:
-    model, dtype = artifact.manifest.model, artifact.manifest.checkpoint.recipe.dtype
+    model, dtype = artifact.model, artifact.manifest.checkpoint.recipe.dtype
     takes_prompt = stack.role == model.stacks[0].role
     has_table = takes_prompt and spec.limits.max_prompt_embedding_table_size > 0
     weights = artifact.rank_weights(stack, rank)

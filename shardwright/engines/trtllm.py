@@ -125,7 +125,7 @@ def _windows(order: Order) -> list[int] | None:
 
 def _download_rank(order: Order, scratch: Path) -> Path:
     artifact = order.artifact
-    model, checkpoint = artifact.manifest.model, artifact.manifest.checkpoint
+    model, checkpoint = artifact.model, artifact.manifest.checkpoint
     config = config_file(model, order.stack)
     for entry in checkpoint.files:
         if entry.name in (config, rank_file(model, order.stack, order.rank.index)):

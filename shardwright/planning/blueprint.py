@@ -1,7 +1,7 @@
 """What a checkpoint will hold, and the id that stands for it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -10,23 +10,12 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from shardwright.artifact.manifest import Checkpoint, FileEntry, Manifest, Origin
-from shardwright.blocks import Model, Split
-from shardwright.errors import InputError
-from shardwright.formats import FORMATS, Output, Recipe
-from shardwright.formats.trtllm import folded
-from shardwright.gpus import Gpu
+from shardwright.blocks import Model, Outline
+from shardwright.formats import Output, Recipe
 from shardwright.options import HOW_TO_RUN, Options
-from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
-from shardwright.planning.calibration import Calibration, needs_calibration
-from shardwright.planning.collector import collector_paused
+from shardwright.planning.calibration import Calibration
 from shardwright.planning.described import Described, origin_of
-from shardwright.planning.given_scales import with_given_scales, with_shared_scales
-from shardwright.planning.recipe import settle
-from shardwright.quantization import GroupWise, projections
-from shardwright.sources import Source, read_settings
-from shardwright.sources.samples import read_samples
 from shardwright.sources.side_files import Copies
-from shardwright.sources.tokenizer import is_vocabulary
 from shardwright.tensors import StoredTensor
 from shardwright.version import __version__
 
@@ -36,11 +25,12 @@ REVISION = 2
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`model` is padded as it will be stored."""
+    """`blocks` are those of rank files, padded as they will be stored."""
 
     id: str
     origin: Origin
-    model: Model
+    model: Outline
+    blocks: Model | None
     recipe: Recipe
     output: Output
     copies: Copies
@@ -50,7 +40,10 @@ class Blueprint:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     calibration: Calibration | None = None
     """If so, `output` has every shape, but can be converted only after `with_scales`."""
-    source: Source | None = None
+    fitted_output: Callable[[Model], Output] | None = None
+    """The output, given the calibration's fitted model."""
+    in_floats: dict[str, str] = field(default_factory=dict)
+    """The matrices that a quantised folder leaves in floating point unasked, and why."""
 
     @property
     def folder(self) -> str:
@@ -59,10 +52,8 @@ class Blueprint:
     def with_scales(self, scales: Mapping[str, StoredTensor]) -> "Blueprint":
         """`scales` are what the calibration has fitted."""
         assert self.calibration
-        assert self.source
-        recipe, fitted = self.recipe, self.calibration.fitted_model(scales)
-        model = fitted.padded(recipe.split, recipe.scheme.shape_multiple)
-        output = FORMATS[recipe.format](model, recipe, self.source)
+        assert self.fitted_output
+        output = self.fitted_output(self.calibration.fitted_model(scales))
         return replace(self, output=output, calibration=None)
 
     def manifest(self, checkpoint: Checkpoint, options: Options) -> Manifest:
@@ -75,93 +66,53 @@ class Blueprint:
             adapter=self.adapter,
             options=options.model_dump(mode="json", exclude_defaults=True, exclude=HOW_TO_RUN),
             model=self.model,
+            blocks=self.blocks,
             checkpoint=checkpoint,
             caveats=self.output.caveats,
         )
 
 
-@collector_paused()
-def draft(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
-    """`gpu` may be None unless `needs_gpu_for_layout`."""
-    source, tokenizer, adapter = described.source, described.tokenizer, described.adapter
-    files = (*source.files, *(c.file for c in tokenizer), *(adapter.files if adapter else ()))
-    recipe = settle(described.model, source.config, options, gpu)
-    supplied = None
-    if options.fp8_scales:
-        supplied = read_settings(options.locate_input(options.fp8_scales), "--fp8-scales")
-    whole = with_given_scales(described.model, recipe, source, supplied, bool(options.calibration))
-    whole = folded(whole, recipe)
-    recipe = replace(recipe, excluded=_still_excluded(described.model, whole, recipe))
-    whole = with_shared_scales(whole, recipe)
-    inputs = [(file.name, file.size, file.version) for file in files], source.config, options.ignore
-    calibration = _calibration(whole, recipe, tokenizer, options, inputs)
-    recipe = calibration.recipe if calibration else recipe
-    model = whole.padded(recipe.split, recipe.scheme.shape_multiple)
-    output = FORMATS[recipe.format](model, recipe, source)
+def blueprint_of(
+    described: Described, recipe: Recipe, output: Output, blocks: Model | None, *facts: Any
+) -> Blueprint:
+    """`facts` are whatever else decides the output's bytes."""
+    source, adapter = described.source, described.adapter
     written = {*output.documents, *(file.name for file in output.tensor_files)}
-    copies = tuple(c for c in (*tokenizer, *described.documents) if c.name not in written)
+    code = described.code if recipe.format == "hf" else ()
+    carried = (*described.tokenizer, *described.documents, *code)
+    copies = tuple(copy for copy in carried if copy.name not in written)
     identity = fingerprint(
         REVISION,
-        *inputs,
-        supplied,
-        _description(model),
+        inputs_of(described),
+        *facts,
+        blocks and description(blocks),
         recipe,
         output.documents,
         [(copy.name, copy.file.size, copy.file.version) for copy in copies],
     )
-    origin = origin_of(source, copies)
     return Blueprint(
         identity,
-        origin,
-        model,
+        origin_of(source, copies),
+        blocks.outline if blocks else described.outline,
+        blocks,
         recipe,
         output,
         copies,
         adapter=origin_of(adapter, copies) if adapter else None,
         config_overrides=described.config_overrides,
-        calibration=calibration,
-        source=source,
     )
 
 
-def _description(model: Model) -> Any:
+def inputs_of(described: Described) -> object:
+    """Stands for the source, its adapter and its tokenizer."""
+    sources = list(filter(None, (described.source, described.adapter)))
+    files = [*(f for s in sources for f in s.files), *(copy.file for copy in described.tokenizer)]
+    versions = [(file.name, file.size, file.version) for file in files]
+    return versions, described.source.config, [source.ignored_tensors for source in sources]
+
+
+def description(model: Model) -> Any:
     return TypeAdapter(Model).dump_python(model, exclude_defaults=True)
-
-
-def _still_excluded(before: Model, after: Model, recipe: Recipe) -> tuple[str, ...]:
-    """A gate that folding has split off an excluded `fc` is excluded too."""
-    known, excluded = {linear.path for linear in projections(before)}, set(recipe.excluded)
-    paths = [linear.path for linear in projections(after)]
-    origins = (path if path in known else path.removesuffix("gate") + "fc" for path in paths)
-    return tuple(path for path, origin in zip(paths, origins, strict=True) if origin in excluded)
-
-
-def _calibration(
-    model: Model, recipe: Recipe, tokenizer: Copies, options: Options, inputs: object
-) -> Calibration | None:
-    """`inputs` stand for the source, its adapter and its tokenizer."""
-    if not needs_calibration(model, recipe, options):
-        return None
-    tokens = options.calibration_tokens
-    samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
-    has_text = any(isinstance(sample[0], str | dict) for sample in samples)
-    if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
-        raise InputError(
-            "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
-            'Lines with "input_ids"'
-        )
-    if isinstance(recipe.scheme, GroupWise):
-        # The search needs whole groups.
-        model = model.padded(Split(), recipe.scheme.group_size)
-    statistics_id = fingerprint(CALIBRATION_REVISION, inputs, _description(model), samples, tokens)
-    return Calibration(
-        model,
-        replace(recipe, calibration=statistics_id),
-        samples,
-        tokens,
-        tokenizer,
-        fingerprint(REVISION, recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales),
-    )
 
 
 def fingerprint(*facts: Any) -> str:

@@ -1,13 +1,18 @@
 """A source as a model, with its adapter and the files that go with it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright import models
 from shardwright.artifact.manifest import Origin, SourceFile
+from shardwright.binding import Config
+from shardwright.binding.outline import outline_of
 from shardwright.binding.overrides import refuse_misspelt
-from shardwright.blocks import Model
-from shardwright.errors import InputError
+from shardwright.binding.prequantized import is_prequantized
+from shardwright.binding.table import decoder_config
+from shardwright.blocks import Model, Outline
+from shardwright.errors import InputError, UnsupportedError
 from shardwright.options import Options
 from shardwright.planning.collector import collector_paused
 from shardwright.sources import Source, find_tokenizer, open_adapter, open_source, read_settings
@@ -25,7 +30,10 @@ class Described:
     """A source as a model, before any choice about the output."""
 
     source: Source
-    model: Model
+    """With the adapter merged in."""
+    outline: Outline
+    blocks: Model | None
+    """None only for a Hugging Face folder of a model that the blocks cannot follow."""
     ignored: dict[str, str]
     tokenizer: Copies
     """With the chat templates, and the settings of processors and of generation."""
@@ -58,11 +66,43 @@ def describe_source(location: Location, options: Options) -> Described:
                 source, generation_config=merged_generation(copy.read_object(), overrides)
             )
     refuse_misspelt(source.config, overrides)
-    # A Hugging Face folder hands its settings to a server, which may read what no family does.
-    model, ignored = models.describe(source, adapter, {} if options.format == "hf" else overrides)
+    is_folder, left_out = options.format == "hf", tuple[str, ...]()
     if adapter:
-        source = replace(source, adapted=models.adapted_tensors(source, adapter))
-    return Described(source, model, ignored, tokenizer, adapter, overrides, documents, code)
+        leave_out = () if is_folder else models.family_of(source.config).without_blocks
+        source, left_out = models.with_adapter(source, adapter, leave_out)
+    if is_folder:
+        blocks, ignored = _blocks_if_any(source), _buffers(source)
+    else:
+        blocks, ignored = models.describe(source, overrides)
+        ignored |= dict.fromkeys(left_out, "it adapts a part that is not converted")
+    outline = (
+        blocks.outline
+        if blocks
+        else outline_of(source, models.table_of(source), models.family_of(source.config))
+    )
+    return Described(
+        source, outline, blocks, ignored, tokenizer, adapter, overrides, documents, code
+    )
+
+
+def _blocks_if_any(source: Source) -> Model | None:
+    """A folder needs none, but they hold every tensor against the settings."""
+    if is_prequantized(decoder_config(Config(source.config)), source.tensors) or (
+        "quantization_config" in source.config
+    ):
+        raise InputError(
+            "the source is a quantised Hugging Face folder already: serve it as it is, or give "
+            "its unquantised original as SOURCE"
+        )
+    try:
+        return models.describe(source)[0]
+    except UnsupportedError:
+        return None
+
+
+def _buffers(source: Source) -> dict[str, str]:
+    pattern = re.compile(models.family_of(source.config).buffers)
+    return dict.fromkeys(filter(pattern.fullmatch, source.tensors), "servers make it themselves")
 
 
 def origin_of(source: Source, copies: Copies) -> Origin:

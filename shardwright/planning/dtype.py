@@ -5,13 +5,11 @@ from typing import Any, cast
 
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout
+from shardwright.models import family_of
 from shardwright.tensors import FloatDType
 
 FIRST_SM_WITH_BFLOAT16 = 80
 LAYOUTS_WITHOUT_BFLOAT16 = ("sm70",)
-OLDER_THAN_BFLOAT16 = (
-    *("bart", "fastertransformer_gpt", "gpt2", "gpt_bigcode", "mbart", "vision-encoder-decoder"),
-)
 
 
 def default_dtype(
@@ -29,5 +27,5 @@ def default_dtype(
         if dtype in ("float16", "bfloat16"):
             return cast(FloatDType, dtype)
     lacks_bfloat16 = layout in LAYOUTS_WITHOUT_BFLOAT16 or (gpu and gpu.sm < FIRST_SM_WITH_BFLOAT16)
-    is_old = str(config.get("model_type")).lower() in OLDER_THAN_BFLOAT16
+    is_old = family_of(config).fits_float16
     return "float16" if is_old or lacks_bfloat16 else "bfloat16"

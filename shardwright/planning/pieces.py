@@ -42,6 +42,8 @@ class Piece(NamedTuple):
 
 def cut(product: Product, file_index: int, file: PlacedFile) -> Iterator[Piece]:
     value = product.value
+    if 0 in value.shape:
+        return
     matrices = value.items if isinstance(value, Stacked) else (value,)
     total = len(matrices) * matrices[0].shape[0]
     places = [(file.offsets[tensor.name], tensor.nbytes) for tensor in product.tensors]

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from shardwright.blocks import Model, Split
 from shardwright.errors import InputError
-from shardwright.formats import Recipe, RuntimeAdapters, hf
+from shardwright.formats import Recipe, RuntimeAdapters
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout, layout_for
 from shardwright.options import Options, Release
@@ -23,10 +23,6 @@ LARGEST_SUGGESTION = 64
 def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu | None) -> Recipe:
     own_dtype = default_dtype(_stored_dtype(model), config, gpu, options.layout)
     dtype = options.dtype or own_dtype
-    if options.format == "hf":
-        return hf.settle(
-            model, options, dtype, lambda scheme: excluded_paths(model, options, scheme)
-        )
     split = _split(model, options)
     scheme = choose_scheme(
         model, options, split, lambda: layouts(options.layout, gpu, options.release)
@@ -45,8 +41,6 @@ def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu |
 
 
 def needs_gpu_for_layout(model: Model, options: Options) -> bool:
-    if options.format == "hf":
-        return False
     return is_laid_out(model, options) and options.layout is None
 
 

@@ -84,7 +84,7 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
     for name in documents:
         del entries[name]
     files = []
-    for stack in manifest.model.stacks:
+    for stack in artifact.model.stacks:
         for rank in recipe.split.ranks():
             shard = stack.shard(rank)
             linears = {
@@ -92,7 +92,7 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
                 for p in parameters(shard)
                 if isinstance(p, Linear) and p.role == "projection"
             }
-            entry = entries.pop(rank_file(manifest.model, stack, rank.index))
+            entry = entries.pop(rank_file(artifact.model, stack, rank.index))
             products = tuple(
                 _product(tensor, linears.get(tensor.name), stored.recipe, recipe)
                 for tensor in _tensors(artifact, entry)
@@ -105,8 +105,9 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
         stored.id if is_same else fingerprint(REVISION, stored.id, recipe, documents),
         manifest.source,
         manifest.model,
+        artifact.model,
         recipe,
-        Output(tuple(files), documents, caveats(manifest.model, recipe)),
+        Output(tuple(files), documents, caveats(artifact.model, recipe)),
         tuple(copies),
         tuple(entry for entry in kept if entry.name not in documents),
         earlier=manifest,
@@ -115,7 +116,7 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
 
 def _outdated_configs(artifact: Artifact) -> dict[str, str]:
     """New texts for those that an earlier version wrote otherwise, such as without a rejection."""
-    model, stored = artifact.manifest.model, artifact.manifest.checkpoint
+    model, stored = artifact.model, artifact.manifest.checkpoint
     texts = {}
     for stack in model.stacks:
         name = f"{stack_folder(model, stack)}config.json"

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from shardwright.artifact import Limits
+from shardwright.blocks import LongRope, Stack
 from shardwright.tensors import Array
 
 Tensors = dict[str, Array]
@@ -16,6 +17,8 @@ class Backend(ABC):
     limits: Limits
     max_picks: int
     """The most logits that one pass gives for a row."""
+    rope_threshold: int | None = None
+    """The length past which the keys in the cache are turned by other angles."""
 
     @abstractmethod
     def encode(self, inputs: Tensors) -> Array:
@@ -24,6 +27,12 @@ class Backend(ABC):
     @abstractmethod
     def new_decoder(self) -> Callable[[Tensors], Array]:
         """A function from a pass's inputs to its logits, which keeps a cache between calls."""
+
+
+def rope_threshold(decoder: Stack) -> int | None:
+    rotary = decoder.layers[0].attention.rotary
+    scaling = rotary.scaling if rotary else None
+    return scaling.original_positions if isinstance(scaling, LongRope) else None
 
 
 def through_stages(stages: list[Callable[[Tensors], Array]], inputs: Tensors) -> Array:

@@ -12,7 +12,7 @@ from shardwright.artifact import Artifact, Limits
 from shardwright.blocks import Stack
 from shardwright.graph import Emitter, Graph, joined_model, rank_graph
 from shardwright.graph.export import rank_prefix
-from shardwright.runtime.backend import Backend, Tensors, through_stages
+from shardwright.runtime.backend import Backend, Tensors, rope_threshold, through_stages
 from shardwright.tensors import DTYPES, Array
 
 ERRORS_ONLY = 3
@@ -93,7 +93,8 @@ class CpuBackend(Backend):
     max_picks = sys.maxsize
 
     def __init__(self, artifact: Artifact) -> None:
-        self._artifact, self._model = artifact, artifact.manifest.model
+        self._artifact, self._model = artifact, artifact.model
+        self.rope_threshold = rope_threshold(self._model.decoder)
         self._loaded: dict[tuple[str, bool], list[Stage]] = {}
         self.limits = Limits(
             max_batch_size=sys.maxsize,

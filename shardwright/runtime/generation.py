@@ -120,6 +120,6 @@ class Generation:
 
     def _token_id(self, token: int | str) -> int:
         found = self.tokenizer.token_id(token) if isinstance(token, str) else token
-        if not 0 <= found < (size := self._model.decoder.vocab_size):
+        if not 0 <= found < (size := self._model.vocab_size):
             raise InputError(f"there is no token {found}; ids run from 0 to {size - 1}")
         return found

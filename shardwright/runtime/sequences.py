@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.blocks import LongRope, Stack
 from shardwright.errors import InputError
 from shardwright.runtime.backend import Backend, Tensors
 from shardwright.runtime.inputs import padded, require_at_most, require_equal_lengths, token_rows
@@ -14,14 +13,12 @@ from shardwright.tensors import Array
 class Sequences:
     """`context` holds the inputs that stay the same: the encoder's, and the prompt table."""
 
-    def __init__(self, backend: Backend, decoder: Stack, context: Tensors) -> None:
+    def __init__(self, backend: Backend, vocab_size: int, context: Tensors) -> None:
         self._limits, self._decode = backend.limits, backend.new_decoder()
         self._context, self._max_picks = dict(context), backend.max_picks
-        self.id_limit = decoder.vocab_size + len(context.get("prompt_table", ()))
+        self.id_limit = vocab_size + len(context.get("prompt_table", ()))
         self._rows = [np.empty(0, np.int32) for _ in context.get("encoder_mask", ())]
-        rotary = decoder.layers[0].attention.rotary
-        scaling = rotary.scaling if rotary else None
-        self._threshold = scaling.original_positions if isinstance(scaling, LongRope) else None
+        self._threshold = backend.rope_threshold
 
     @property
     def batch_size(self) -> int:

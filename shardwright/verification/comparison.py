@@ -43,15 +43,19 @@ def compare(
     piece_done: Callable[[], None] = lambda: None,
 ) -> Verification:
     manifest, cache = artifact.manifest, TensorCache()
-    model = manifest.model
+    if original.model is None:
+        from shardwright.verification.folder import compare_folder
+
+        return compare_folder(artifact, original, gate, piece_done)
+    model = artifact.model
     references = open_references(original.source, original.adapter, cache)
     unconverted = Unconverted(artifact.location, manifest, original.model, cache)
     prompts = make_prompts(artifact, original.source.config, gate.prompts)
-    expected: list[Any] = prompts.given_states(model)
+    expected: list[Any] = prompts.given_states(manifest.model)
     found = expected
     pieces: list[PieceErrors] = []
     for stack, reference in zip(model.stacks, references, strict=True):
-        batches = prompts.for_stack(model, stack)
+        batches = prompts.for_stack(manifest.model, stack.role)
         theirs, ours = (list(map(Flow, batches, side)) for side in (expected, found))
         walk = _Walk(stack, reference, artifact, unconverted, theirs, ours)
         for piece in walk.pieces(prompts.logit_positions()):

@@ -12,17 +12,31 @@ WEIGHT_COPIES = 3
 """The source's bytes, their float32 form, and onnxruntime's own copy."""
 LOGIT_COPIES = 8
 STATE_COPIES = 8
+DENSE_SQUARES = 24
+"""The elements of a layer without experts, over the square of the hidden size: a high figure."""
+HELD_EXPERTS_BYTES = 2 << 30
 
 
 def verification_bytes(manifest: Manifest, gate: Gate) -> int:
     """It follows from the largest piece, and not from the number of layers."""
     split, (_, tokens) = manifest.checkpoint.recipe.split, prompt_lengths(manifest, {})
     given = sum(map(len, gate.prompts))
+    if manifest.blocks is None:
+        return LIBRARY_BYTES + _folder_bytes(manifest, tokens + 2 * SHORT_TOKENS + given, given)
     floats = max(
         WEIGHT_COPIES * _largest_piece(stack, split) + _activations(stack, tokens, given)
-        for stack in manifest.model.stacks
+        for stack in manifest.blocks.stacks
     )
     return LIBRARY_BYTES + 4 * floats
+
+
+def _folder_bytes(manifest: Manifest, tokens: int, given: int) -> int:
+    """A layer's matrices are held in float32, but its experts only up to a limit."""
+    model, stored = manifest.model, sum(file.size for file in manifest.checkpoint.files)
+    widest = 4 * DENSE_SQUARES * model.hidden_size**2 + HELD_EXPERTS_BYTES
+    layer = min(8 * stored // sum(model.layers.values()), widest)
+    logits = 3 * (3 * SHORT_TOKENS + given) * model.vocab_size
+    return 3 * layer // 2 + 4 * (tokens * (8 * STATE_COPIES * model.hidden_size + tokens) + logits)
 
 
 def _largest_piece(stack: Stack, split: Split) -> int:

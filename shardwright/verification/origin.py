@@ -26,7 +26,8 @@ class Original:
 
     source: Source
     adapter: Source | None
-    model: Model
+    model: Model | None
+    """None for a Hugging Face folder, which is verified without blocks."""
 
 
 def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts | None) -> Original:
@@ -37,9 +38,14 @@ def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts |
         files = _checked(manifest.adapter, adapter_at, "adapter", "--lora")
         adapter = open_adapter(adapter_at.location, Ignoring(patterns), files)
     recipe = manifest.checkpoint.recipe
-    model = folded_like(models.describe(source, adapter)[0], manifest.model, recipe)
+    if recipe.format == "hf":
+        return Original(source, adapter, None)
+    assert manifest.blocks
+    leave_out = models.family_of(source.config).without_blocks
+    merged = models.with_adapter(source, adapter, leave_out)[0] if adapter else source
+    model = folded_like(models.describe(merged)[0], manifest.blocks, recipe)
     model = model.padded(recipe.split, recipe.scheme.shape_multiple)
-    if _shapes(model) != _shapes(manifest.model):
+    if _shapes(model) != _shapes(manifest.blocks):
         raise InputError(
             f"{at.location.url} does not have the tensors of the artifact's source; "
             "give that source with --source URL"

@@ -7,9 +7,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from shardwright.artifact import Artifact, Manifest
-from shardwright.blocks import LongRope, Model, Stack
+from shardwright.binding import Config
+from shardwright.binding.table import decoder_config
+from shardwright.blocks import Outline
 from shardwright.errors import InputError
 from shardwright.runtime import Tokenizer
+from shardwright.runtime.backend import rope_threshold
 from shardwright.runtime.sample_ids import batched
 from shardwright.tensors import Array
 
@@ -65,17 +68,17 @@ class Prompts:
         built_in = len(self.batches) - self.given
         return [slice(-SHORT_TOKENS, None)] * built_in + [slice(None)] * self.given
 
-    def for_stack(self, model: Model, stack: Stack) -> list[Array]:
+    def for_stack(self, model: Outline, role: str) -> list[Array]:
         start = model.tokens.decoder_start
-        if stack.role == "encoder" or start is None or not model.has_cross_attention:
+        if role == "encoder" or start is None or not model.has_cross_attention:
             return list(self.batches)
         return [np.insert(ids[:, :-1], 0, start, axis=1) for ids in self.batches]
 
-    def given_states(self, model: Model) -> list[Array | None]:
+    def given_states(self, model: Outline) -> list[Array | None]:
         """For a decoder that comes without its encoder."""
-        if model.encoder or not model.has_cross_attention:
+        if "encoder" in model.layers or not model.has_cross_attention:
             return [None] * len(self.batches)
-        random, width = np.random.default_rng(0), model.decoder.hidden_size
+        random, width = np.random.default_rng(0), model.hidden_size
         shapes = ((len(ids), GIVEN_STATES, width) for ids in self.batches)
         return [random.standard_normal(shape, np.float32) for shape in shapes]
 
@@ -86,7 +89,7 @@ def make_prompts(
     """`config` is the source's, and `given` are the gate's prompts."""
     manifest, texts = artifact.manifest, _passage_ids(artifact)
     model = manifest.model
-    vocab_size = min(stack.vocab_size for stack in model.stacks)
+    vocab_size = model.vocab_size
     is_text = bool(texts) and all(ids and max(ids) < vocab_size for ids in texts)
 
     def batch(rows: int, tokens: int) -> Array:
@@ -98,7 +101,7 @@ def make_prompts(
 
     short, long = prompt_lengths(manifest, config)
     batches = (batch(len(PASSAGES), short), *([batch(1, long)] if long > short else []))
-    found = _thresholds(model.decoder, config)
+    found = _thresholds(manifest, config)
     crossed = tuple(f"{name} of {length}" for name, length in found if length < long)
     not_crossed = tuple(f"{name} of {length}" for name, length in found if length >= long)
     length = min(GIVEN_TOKENS, _longest_sequence(manifest))
@@ -110,12 +113,11 @@ def make_prompts(
 def prompt_lengths(manifest: Manifest, config: dict[str, Any]) -> tuple[int, int]:
     """Of the short prompts, and of the longest. LongRoPE has to be tried on both of its sides."""
     limit = _longest_sequence(manifest)
-    short, decoder = min(SHORT_TOKENS, limit), manifest.model.decoder
-    past = [n + PAST_THRESHOLD for _, n in _thresholds(decoder, config) if n < limit]
+    short, thresholds = min(SHORT_TOKENS, limit), _thresholds(manifest, config)
+    past = [n + PAST_THRESHOLD for _, n in thresholds if n < limit]
     long = min(max([short, *past]), limit)
-    rotary = decoder.layers[0].attention.rotary
-    if rotary and isinstance(rotary.scaling, LongRope):
-        short = min(short, rotary.scaling.original_positions)
+    if manifest.blocks and (switch := rope_threshold(manifest.blocks.decoder)):
+        short = min(short, switch)
     return short, long
 
 
@@ -123,7 +125,7 @@ def _longest_sequence(manifest: Manifest) -> int:
     limit = manifest.options.get("max_seq_len") or DEFAULT_MAX_SEQ_LEN
     if manifest.engines:
         limit = manifest.engines.spec.limits.max_seq_len
-    return min(limit, *(stack.max_positions for stack in manifest.model.stacks))
+    return min(limit, manifest.model.max_positions)
 
 
 def _passage_ids(artifact: Artifact) -> list[list[int]]:
@@ -133,13 +135,18 @@ def _passage_ids(artifact: Artifact) -> list[list[int]]:
         return []
 
 
-def _thresholds(decoder: Stack, config: dict[str, Any]) -> list[tuple[str, int]]:
+def _thresholds(manifest: Manifest, config: dict[str, Any]) -> list[tuple[str, int]]:
     """The lengths past which attention behaves differently."""
-    found = set()
+    found, config = set(), dict(decoder_config(Config(config)).values)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    original = (rope | config).get("original_max_position_embeddings")
+    if manifest.blocks is None and isinstance(original, int):
+        found.add(("RoPE threshold", original))
     # Asking the source too catches a description that has lost its window.
     if isinstance(config.get("sliding_window"), int) and config.get("use_sliding_window", True):
         found.add(("window", config["sliding_window"]))
-    for attention in (layer.attention for layer in decoder.layers):
+    layers = manifest.blocks.decoder.layers if manifest.blocks else ()
+    for attention in (layer.attention for layer in layers):
         if attention.window:
             found.add(("window", attention.window))
         if sparsity := attention.sparsity:

@@ -52,7 +52,7 @@ class StoredValues:
                     name = f"{parameter.path}.{suffix} (rank {rank.index}{of_expert})"
                     errors = floats if loaded.scales is None else quantized
                     parts = np.split(rows, cuts.get(parameter.path, []), axis=1)
-                    errors += [_tensor_error(name, part) for part in parts if part.size]
+                    errors += [tensor_error(name, part) for part in parts if part.size]
         by_error = attrgetter("error")
         return max(floats, key=by_error, default=None), max(quantized, key=by_error, default=None)
 
@@ -103,7 +103,7 @@ def _fused_cuts(shard: Stack) -> dict[str, list[int]]:
     return cuts
 
 
-def _tensor_error(name: str, rows: Array) -> TensorError:
+def tensor_error(name: str, rows: Array) -> TensorError:
     peak = float(rows[1:].max())
     small_peak = peak if 0 < peak < LEAST_PEAK else None
     return TensorError(tensor=name, error=stored_error(*rows), small_peak=small_peak)

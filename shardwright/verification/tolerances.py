@@ -41,6 +41,7 @@ ALLOWANCES |= {
     "fp8-static": ALLOWANCES["fp8"],
     "fp8-dynamic": ALLOWANCES["fp8"],
     "int8-channel": ALLOWANCES["int8"],
+    "int8-group": ALLOWANCES["int8"],
     "int4-group": ALLOWANCES["int4-rtn"],
 }
 

@@ -106,9 +106,8 @@ def test_any_part_of_a_matrix_is_normalised_as_the_whole_is(tmp_path, monkeypatc
     monkeypatch.setattr(operations, "NORM_BAND_ELEMENTS", 1000)
     options = DORA | {"target_modules": ["o_proj", "embed_tokens"]}
     source = adapted("llama", tmp_path, **options)
-    tensors = models.adapted_tensors(
-        open_source(locate(source.folder)), open_adapter(locate(tmp_path))
-    )
+    opened = open_source(locate(source.folder)), open_adapter(locate(tmp_path))
+    tensors = models.with_adapter(*opened)[0].adapted
     expected = merged(source).model.state_dict()
     for name in ("model.embed_tokens.weight", "model.layers.1.self_attn.o_proj.weight"):
         part = tensors[name].slice(1, 20, 90).slice(0, 3, 40).slice(1, 5, 9)

@@ -30,7 +30,7 @@ SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in EVERY if case no
 def build_all(source, folder, gpu="L40S", **options):
     """The artifact, and the engines' folder."""
     artifact = convert_locally(source, folder / "artifact", gpu=gpu, **options)
-    model, recipe = artifact.manifest.model, artifact.manifest.checkpoint.recipe
+    model, recipe = artifact.model, artifact.manifest.checkpoint.recipe
     spec = engine_spec(checked(Options, options), parse_gpu(gpu), model, recipe)
     for stack in model.stacks:
         config = folder / "engines" / config_file(model, stack)
@@ -50,7 +50,7 @@ def test_every_rank_builds(tmp_path, name, quant):
     split = {"tp": 2, "moe_ep": 2} if source.has_experts else {"tp": 2}
     artifact, engines = build_all(source.folder, tmp_path, dtype="float16", quant=quant, **split)
     files = [file for file in artifact.manifest.checkpoint.files if file.rank is not None]
-    assert len(files) == 2 * len(artifact.manifest.model.stacks)
+    assert len(files) == 2 * len(artifact.manifest.blocks.stacks)
     for file in files:
         assert (engines / file.name).with_suffix(".engine").stat().st_size > file.size
 
@@ -103,7 +103,7 @@ def test_the_tensorrt_builder_hands_its_timing_cache_on(tmp_path, monkeypatch):
 
     monkeypatch.setitem(BUILDERS, "tensorrt", OnRtx())
     artifact = convert_locally(tiny_source("gpt2").folder, tmp_path / "artifact", pp=3)
-    model, recipe = artifact.manifest.model, artifact.manifest.checkpoint.recipe
+    model, recipe = artifact.model, artifact.manifest.checkpoint.recipe
     spec, timings = engine_spec(Options(builder="tensorrt"), parse_gpu("L4"), model, recipe), None
     for rank in recipe.split.ranks()[:2]:
         built = build_rank(artifact, spec, model.decoder, rank, tmp_path / "engine", timings)

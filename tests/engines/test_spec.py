@@ -21,7 +21,9 @@ from tests.support.local import blueprint_of
 
 def spec_of(gpu="L40S", source=None, **options):
     blueprint = blueprint_of(source or tiny_source("gpt2").folder, gpu, **options)
-    return engine_spec(checked(Options, options), parse_gpu(gpu), blueprint.model, blueprint.recipe)
+    return engine_spec(
+        checked(Options, options), parse_gpu(gpu), blueprint.blocks, blueprint.recipe
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def check(name, folder, choose):
     for number, changes in enumerate([[], *respellings(settings), *chosen]):
         file.write_text(json.dumps(changed(settings, changes)))
         try:
-            stacks = blueprint_of(source.folder, **OPTIONS).model.stacks
+            stacks = blueprint_of(source.folder, **OPTIONS).blocks.stacks
         except InputError:
             assert changes, "the source was refused as it was saved"
             continue

@@ -134,7 +134,7 @@ def test_a_whole_config_can_be_given(name, tmp_path):
     folder = edited(name, tmp_path / "in")
     settings = json.loads((folder / "config.json").read_text()) | {"trainer_note": 1}
     (folder / "config.json").unlink()
-    assert overridden(folder, tmp_path, settings).model.decoder.vocab_size == 331
+    assert overridden(folder, tmp_path, settings).blocks.decoder.vocab_size == 331
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_whole_config_can_be_given(name, tmp_path):
 )
 def test_stretched_rope_gives_more_positions(name, stated, rope, limit, tmp_path):
     overrides = {"max_position_embeddings": stated, "rope_parameters": rope}
-    model = overridden(tiny_source(name).folder, tmp_path, overrides).model
+    model = overridden(tiny_source(name).folder, tmp_path, overrides).blocks
     assert _limits(checked(Options, {"max_seq_len": limit}), model).max_seq_len == limit
     with pytest.raises(InputError, match=f"give at most {limit}"):
         _limits(checked(Options, {"max_seq_len": limit + 1}), model)

@@ -102,7 +102,7 @@ def test_another_spelling_gives_the_same_checkpoint(case, tmp_path):
     name, config, tensors = SAME_MODELS[case]
     folders = tiny_source(name).folder, edited(name, tmp_path / "in", config, tensors)
     clean, other = (convert_locally(f, tmp_path / str(n), **EXACT) for n, f in enumerate(folders))
-    assert other.manifest.model == clean.manifest.model
+    assert other.manifest.blocks == clean.manifest.blocks
     assert published_bytes(other) == published_bytes(clean)
 
 
@@ -115,7 +115,7 @@ def test_mistrals_window_is_on_unless_null_or_out_of_reach(stated, window, tmp_p
         del config["sliding_window"]
         config |= stated | {"max_position_embeddings": 8192}
 
-    model = blueprint_of(edited("mistral", tmp_path / "in", change)).model
+    model = blueprint_of(edited("mistral", tmp_path / "in", change)).blocks
     assert model.decoder.layers[0].attention.window == window
 
 
@@ -123,7 +123,7 @@ def test_phi3_small_bans_the_published_dummy_tokens_when_the_config_lists_none(t
     sizes = {"vocab_size": 100352, "hidden_size": 16, "dummy_token_indices": None}
     banned = blueprint_of(
         write_source("phi3-small", tmp_path, **sizes).folder
-    ).model.decoder.head.banned_tokens
+    ).blocks.decoder.head.banned_tokens
     assert sorted(set(range(100256, 100352)) - set(banned)) == [
         100257,
         100261,

@@ -22,7 +22,7 @@ def graphs_of(name, dest, **options):
     artifact = convert_locally(tiny_source(name).folder, dest, **options)
     return [
         rank_graph(Emitter(artifact.rank_weights(stack, rank), rank, "float16", None, True))
-        for stack in artifact.manifest.model.stacks
+        for stack in artifact.manifest.blocks.stacks
         for rank in artifact.manifest.checkpoint.recipe.split.ranks()
     ]
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shardwright.quantization import compressed_tensors
+from shardwright.formats.hf import reader
 from tests.support.tiny import token_ids
 
 
@@ -21,7 +21,7 @@ def stop_rounding_inputs(monkeypatch):
     """On both sides. FP8 turns a last-bit difference of an input into a whole step."""
 
     def stop(model):
-        monkeypatch.setattr(compressed_tensors, "Rounding", lambda *_: None)
+        monkeypatch.setattr(reader, "Rounding", lambda *_: None)
         for module in model.modules():
             module.quantization_enabled = False
 

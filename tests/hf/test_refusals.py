@@ -4,7 +4,7 @@ import pytest
 
 import shardwright
 from tests.adapters.support import adapted
-from tests.hf.consumer import convert
+from tests.hf.consumer import convert, distance, their_logits
 from tests.support.families import tiny_source
 from tests.support.synthetic import write_llama
 
@@ -28,21 +28,18 @@ def plan(source, **options):
         ("llama", {"device": "cuda"}, "leave out --device cuda"),
         ("llama", {"quant": "smoothquant"}, "has no smoothquant.*--quant fp8"),
         ("llama", {"quant": "int4-awq"}, "has no int4-awq.*--quant int4"),
-        ("llama", {"quant": "int8", "group_size": 64}, "--group-size is only for --quant int4"),
+        ("llama", {"quant": "fp8", "group_size": 64}, "--group-size is only for --quant int4"),
         ("llama", {"quant": "int4", "calibration": "x"}, "--calibration is only for --quant fp8"),
         ("llama", {"quant": "fp8", "activation_scales": "static"}, "static with --calibration"),
         ("llama", {"quant": "int4", "group_size": 128}, "the 320 inputs.*--group-size 64"),
         ("llama", {"exclude": "down_proj"}, "--exclude does nothing without --quant"),
-        ("llama", {"quant": "fp8", "exclude": "up_proj"}, "both or neither"),
-        ("mixtral", {"quant": "fp8", "exclude": "w2"}, "both or neither"),
         ("bart", {"quant": "fp8", "calibration": "x"}, "only decoder-only"),
         ("gpt2", {"quant": "int8"}, "Conv1D.*--quant none"),
         ("dbrx", {"quant": "fp8"}, "all of a layer's experts.*--exclude experts"),
-        ("mixtral-fused", {"quant": "int8"}, "all of a layer's experts"),
-        ("phi3-small", {}, "no class for Phi-3-small.*--format trtllm"),
-        ("santacoder", {}, "no class for the original SantaCoder"),
-        ("ft-gpt", {}, "no class for a FasterTransformer GPT"),
-        ("grok1", {}, "no class for Grok-1"),
+        ("phi3-small", {}, "no class for phi3small.*--format trtllm"),
+        ("santacoder", {}, "no class for santacoder"),
+        ("ft-gpt", {}, "no class for fastertransformer_gpt"),
+        ("grok1", {}, "no class for grok1"),
     ],
 )
 def test_it_is_refused(name, options, message):
@@ -65,10 +62,24 @@ def test_a_plan_needs_no_gpu_and_takes_settings_that_change_nothing():
     assert (made.gpu, made.engines, made.ignored) == (None, None, {})
 
 
-def test_an_adapter_for_nougat_is_refused(tmp_path):
-    source = adapted("nougat", tmp_path, target_modules=["fc1"])
-    with pytest.raises(shardwright.InputError, match="Merge the adapter with PEFT"):
-        plan(source.folder, lora=tmp_path)
+def test_an_adapter_for_nougat_is_merged(tmp_path):
+    source = adapted("nougat", tmp_path / "lora", target_modules=r"decoder.*fc1")
+    _, folder = convert(source.folder, tmp_path / "dest", lora=tmp_path / "lora", dtype="float32")
+    inputs = source.inputs()
+    assert distance(their_logits(folder, **inputs), source.logits(**inputs)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "excluded"),
+    [
+        ("llama", "layers.1.mlp.up_proj", ["mlp.gate_proj", "mlp.up_proj"]),
+        ("llama", "layers.1.attention.qkv", [f"self_attn.{x}_proj" for x in "kqv"]),
+        ("mixtral", "layers.1.*.2.w2", ["block_sparse_moe.experts"]),
+    ],
+)
+def test_what_a_server_fuses_is_excluded_whole(name, pattern, excluded):
+    recipe = plan(tiny_source(name).folder, quant="fp8", exclude=pattern).recipe
+    assert sorted(recipe.excluded) == [f"model.layers.1.{module}" for module in excluded]
 
 
 def test_a_quantised_source_is_refused(tmp_path):

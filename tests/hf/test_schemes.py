@@ -26,7 +26,7 @@ EXACT = 1e-5
 SCHEMES = {
     "fp8-static": ("fp8", "FP8", 0.03),
     "fp8-dynamic": ("fp8", "FP8_DYNAMIC", 0.03),
-    "int8-channel": ("int8", "W8A16", 0.009),
+    "int8-group": ("int8", "W8A16", 0.009),
     "int4-group": ("int4", "W4A16", 0.11),
 }
 """`--quant`, compressed-tensors' preset, and the relative error of so rounding normal weights."""
@@ -47,7 +47,7 @@ def test_mixtral_loads_with_the_sources_weights_and_our_logits(
 
     config = QuantizationConfig(**read_json(folder / "config.json")["quantization_config"])
     ours, theirs = config.config_groups["group_0"], preset_name_to_scheme(preset, ["Linear"])
-    chosen = {"observer", "group_size", *(["strategy"] if scheme == "int8-channel" else [])}
+    chosen = {"observer", "group_size"}
     for side in ("weights", "input_activations"):
         found, expected = (getattr(group, side) for group in (ours, theirs))
         assert (found and found.model_dump(exclude=chosen)) == (
@@ -102,6 +102,7 @@ def test_static_scales_are_the_peaks_and_agree_where_servers_fuse(tmp_path, cali
         ("qwen2", {"quant": "int4", "group_size": 128, "exclude": "down_proj"}),
         ("starcoder2", {"quant": "int8", "dtype": "bfloat16"}),
         ("qwen3-moe-mixed", {"quant": "int8", "dtype": "float32"}),
+        ("mixtral-fused", {"quant": "int4", "dtype": "float32"}),
         ("dbrx", {"quant": "int8", "exclude": "experts"}),
         ("bart", {"quant": "int8"}),
         ("nougat", {"quant": "int4"}),
@@ -132,7 +133,7 @@ def test_excluded_layers_stay_in_floating_point(root, tmp_path):
     original = {root + k.removeprefix("model."): v for k, v in stored(source.folder).items()}
     original[f"{root}layers.1.self_attn.o_proj.weight"][3] = 0
     save_file(original, source.folder / "model.safetensors")
-    options = {"quant": "int8", "exclude": "layers.0.*,down_proj"}
+    options = {"quant": "int8", "exclude": "layers.0.*,down_proj", "dtype": "float16"}
     artifact, folder = convert(source.folder, tmp_path / "dest", **options)
     tensors, inputs = stored(folder), source.inputs()
     for name in (name for name in original if name.endswith("_proj.weight")):

@@ -52,7 +52,7 @@ def test_the_settings_say_what_the_folder_holds(tmp_path):
     (tmp_path / "overrides.json").write_text('{"sliding_window": 9}')
     artifact, folder = convert(source, tmp_path / "dest", config=tmp_path / "overrides.json")
     del stated["auto_map"]
-    changes = {"dtype": "float16", "torch_dtype": "float16", "sliding_window": 9}
+    changes = {"dtype": "bfloat16", "torch_dtype": "bfloat16", "sliding_window": 9}
     assert read_json(folder / "config.json") == stated | changes
     assert loaded(folder).generation_config.eos_token_id == [2, 7]
     assert (folder / "chat_template.jinja").read_text() == "{{ messages }}"

@@ -43,12 +43,9 @@ def test_activations_beyond_float16_stay_finite_in_transformers(tmp_path):
     save_file(tensors, source.folder / "model.safetensors")
 
     def is_finite(**options):
-        checkpoint = convert_locally(
-            source.folder, tmp_path / "dest", **options
-        ).manifest.checkpoint
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path / "dest" / checkpoint.folder
-        )
+        artifact = convert_locally(source.folder, tmp_path / "dest", **options)
+        folder = tmp_path / "dest" / artifact.manifest.checkpoint.folder
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         return bool(model(torch.tensor([[3, 4, 5]])).logits.isfinite().all())
 
     assert is_finite(format="hf")

@@ -38,7 +38,7 @@ def options_of(scheme, calibration):
 
 def rank_tensors(artifact, rank=0):
     manifest = artifact.manifest
-    name = rank_file(manifest.model, manifest.model.decoder, rank)
+    name = rank_file(manifest.blocks, manifest.blocks.decoder, rank)
     file = artifact.file(manifest.checkpoint.folder, name)
     return {t.name: read_array(t.view()) for t in index_safetensors(artifact.store, [file])}
 

@@ -36,7 +36,7 @@ SOURCES = {
 
 def assert_stands_for(artifact, floats, fuses_scales, tolerance=1e-3):
     """`floats` are by the source's module. The tolerance is for products rounded to 16 bits."""
-    stack = artifact.manifest.model.decoder
+    stack = artifact.manifest.blocks.decoder
     weights = artifact.rank_weights(stack, Rank(Split(), 0))
     assert not weights.recipe.excluded
     for linear in projections(stack):

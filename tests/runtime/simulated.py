@@ -87,6 +87,6 @@ class SimulatedRunner(Runner):
         pass
 
     def _load(self, path, spec):
-        stack = getattr(self._artifact.manifest.model, path.read_text())
+        stack = getattr(self._artifact.model, path.read_text())
         graph = emitted_graph(self._artifact, spec, stack, self._rank, Graph())
         return SimulatedEngine(Simulation(graph, size_bounds(spec.limits, stack)), spec)

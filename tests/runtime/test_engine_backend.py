@@ -33,7 +33,7 @@ def two_logical_gpus():
 
 def with_placeholder_engines(name, dest, **options):
     manifest = convert_locally(tiny_source(name).folder, dest, dtype="float32", **options).manifest
-    model, recipe, files = manifest.model, manifest.checkpoint.recipe, []
+    model, recipe, files = manifest.blocks, manifest.checkpoint.recipe, []
     for stack in model.stacks:
         for rank in range(recipe.split.world_size):
             name, content = engine_file(model, stack, rank), stack.role.encode()

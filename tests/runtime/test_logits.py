@@ -77,7 +77,7 @@ def test_pieces_give_each_layers_states_and_taps(llama):
     model, reference = llama
     with torch.no_grad():
         expected = reference(IDS, output_hidden_states=True)
-    pieces, ids = Pieces(model.artifact, model.artifact.manifest.model.decoder), IDS.numpy()
+    pieces, ids = Pieces(model.artifact, model.artifact.manifest.blocks.decoder), IDS.numpy()
     states = pieces.embedding()(ids)
     for index, layer in enumerate(reference.model.layers):
         np.testing.assert_allclose(states, expected.hidden_states[index], atol=1e-4)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shardwright import kernels, models
+from shardwright import kernels
 from shardwright.graph import linear
 from shardwright.jobs.verifying import describe_failure
+from shardwright.models.families import FAMILIES
 from shardwright.verification import tolerances
 from tests.support.families import tiny_source
 from tests.support.local import convert_locally
@@ -110,15 +111,15 @@ def test_nan_is_no_agreement(tmp_path):
 def test_a_family_that_misreads_a_setting_shows_through_int4(
     name, family, lost, tmp_path, monkeypatch
 ):
-    describe = models.FAMILIES[family]
+    row = FAMILIES[family]
 
     def misread(config, weights):
-        model = describe(config, weights)
+        model = row.blocks(config, weights)
         first, second, third = model.decoder.layers
         layers = first, replace(second, attention=lost(second.attention)), third
         return replace(model, decoder=replace(model.decoder, layers=layers))
 
-    monkeypatch.setitem(models.FAMILIES, family, misread)
+    monkeypatch.setitem(FAMILIES, family, replace(row, blocks=misread))
     failure = failure_of(converted(tmp_path, name, quant="int4"))
     assert "layer 1 is the first to diverge from the source: even on the source's own" in failure
 

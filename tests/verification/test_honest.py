@@ -34,7 +34,7 @@ def test_every_family_passes(number, name, tmp_path):
     verification = verification_of(artifact)
     assert verification.passed
     assert not verification.engines_run
-    stacks = artifact.manifest.model.stacks
+    stacks = artifact.manifest.blocks.stacks
     assert len(verification.pieces) == sum(len(stack.layers) + 2 for stack in stacks)
     assert max(piece.graph_error for piece in verification.pieces) < 1e-5
 

@@ -1,7 +1,5 @@
-"""Hugging Face folders: the source's own tensors and settings, cast or in compressed-tensors."""
+"""Hugging Face folders: the source's own tensors and settings, cast or quantised."""
 
-from shardwright.formats.hf.checkpoint import output
-from shardwright.formats.hf.choices import settle
-from shardwright.formats.hf.reader import FolderWeights, as_unquantized
+from shardwright.formats.hf.reader import FolderWeights
 
-__all__ = ["FolderWeights", "as_unquantized", "output", "settle"]
+__all__ = ["FolderWeights"]

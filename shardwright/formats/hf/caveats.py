@@ -1,25 +1,18 @@
-"""Where the folder's consumers are known to fail on it, or to depart from the source."""
+"""Where transformers is known to refuse a folder that servers load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from shardwright.blocks import Experts, Model
-from shardwright.formats.output import Recipe
-from shardwright.quantization import CompressedTensors
+from shardwright.tensors.weight import Weight
 
 LOAD_DEQUANTIZED = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 
 
-def caveats(model: Model, recipe: Recipe) -> Iterator[str]:
-    scheme = recipe.scheme
-    if not isinstance(scheme, CompressedTensors) or scheme.values_per_element == 1:
+def caveats(family: str, table: Sequence[Weight]) -> Iterator[str]:
+    if not any(weight.quant and weight.quant.weights.element != "e4m3" for weight in table):
         return
-    if model.family == "gpt_bigcode":
+    if family == "gpt_bigcode":
         yield f"transformers 5.27 loads StarCoder's packed integers only with {LOAD_DEQUANTIZED}."
-    experts = (layer.mlp.fc for layer in model.decoder.layers if isinstance(layer.mlp, Experts))
-    if any(
-        fc.path in recipe.excluded and next(fc.weight.views()).tensor.name.endswith(".weight")
-        for fc in experts
-    ):
+    if any(w.role == "experts" and not w.quant and w.name.endswith(".weight") for w in table):
         yield (
             "transformers 5.27 cannot load experts in floating point beside packed integers. It "
             "can with --quant fp8."

@@ -1,69 +1,79 @@
 """The shards, their index and the settings of a Hugging Face folder."""
 
 import json
-import re
-from collections.abc import Iterable
-from copy import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from typing import Any
 
-from shardwright.blocks import Linear, Model
-from shardwright.formats.hf.caveats import caveats
-from shardwright.formats.hf.tensors import Tensor, Tensors, decoder_settings
-from shardwright.formats.output import Output, Recipe, TensorFile
-from shardwright.quantization import Cast, CompressedTensors, Copied, Product, TensorSpec
-from shardwright.sources.source import Source
+from shardwright.formats import compressed_tensors
+from shardwright.formats.hf.ignore import ignore_list
+from shardwright.formats.output import Output, TensorFile
+from shardwright.quantization import Cast, Copied, Product, TensorSpec
 from shardwright.tensors import FLOAT_DTYPES, Expr, Stacked, View
-from shardwright.tensors.notes import noted
+from shardwright.tensors.view import row_major_strides
+from shardwright.tensors.weight import PROJECTIONS, Weight
 
 SHARD_BYTES = 5 * 10**9
-ROOTS = ("model.", "transformer.", "decoder.model.")
-OUTSIDE_DECODER_LAYERS = r"re:(?!.*decoder\.layers\.)"
 DTYPE_KEYS = ("dtype", "torch_dtype")
 """transformers 5 reads the first, and 4 the second."""
-ABOUT_OTHER_FILES = ("auto_map", "transformers_weights")
-"""Settings that name the source's code and weight files, which are not in the folder."""
+SECTIONS = ("encoder", "decoder", "text_config", "vision_config", "audio_config")
+IN_MODEL_DTYPE = (".weight", ".bias", "_proj", "_proj_bias", "_bias_table", "final_logits_bias")
+ROUTER_BIAS = ".gate.bias"
 
 
-def output(model: Model, recipe: Recipe, source: Source) -> Output:
-    named, scheme = Tensors(model, source), recipe.scheme
-    tensors = list(named)
-    config = _config(source.config, model, recipe.dtype, named.is_tied)
-    if isinstance(scheme, CompressedTensors):
-        ignore = _in_floats(tensors, model, recipe)
-        config["quantization_config"] = scheme.quantization_config(ignore)
-    files = _shards(_products(tensor, recipe) for tensor in tensors)
-    documents = {"config.json": config, "model.safetensors.index.json": _index(files)}
-    if source.generation_config:
-        documents["generation_config.json"] = source.generation_config
+def output(table: Sequence[Weight], config: Mapping[str, Any], dtype: str) -> Output:
+    """Tensors are written in the table's order, so that the source is read from start to end."""
+    settings = _with_dtype(config, dtype)
+    if quant := next((weight.quant for weight in table if weight.quant), None):
+        settings["quantization_config"] = compressed_tensors.settings(quant, ignore_list(table))
+    source_dtype = main_dtype(table)
+    files = _shards(_products(weight, source_dtype, dtype) for weight in table)
+    documents = {"config.json": settings, "model.safetensors.index.json": _index(files)}
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
-    return Output(files, texts, tuple(caveats(model, recipe)))
+    return Output(files, texts)
 
 
-def _is_quantized(tensor: Tensor, recipe: Recipe) -> bool:
-    return bool(tensor.use and recipe.scheme_of(tensor.use.linear).name != "none")
+def main_dtype(table: Sequence[Weight]) -> str:
+    """What most of the projections' elements are stored in."""
+    elements: Counter[str] = Counter()
+    for weight in table:
+        if weight.role in (*PROJECTIONS, "unknown"):
+            elements[_stored_dtype(weight)] += prod(weight.value.shape)
+    return max(FLOAT_DTYPES, key=elements.__getitem__)
 
 
-def _products(tensor: Tensor, recipe: Recipe) -> list[Product]:
-    value = tensor.value
-    if tensor.use and _is_quantized(tensor, recipe):
-        scales = {note: note.of(tensor.use.matrix) for note in recipe.scheme.notes}
-        linear = Linear(noted(value, scales), path=tensor.use.linear.path)
-        return recipe.scheme.products(tensor.module, linear, recipe.dtype)
-    is_float = value.dtype in FLOAT_DTYPES
-    spec = TensorSpec(tensor.name, recipe.dtype if is_float else value.dtype, value.shape)
-    return [Product((spec,), _in_rows(value), Cast(recipe.dtype) if is_float else Copied())]
+def _stored_dtype(weight: Weight) -> str:
+    """An adapter's factors come after what they are added to."""
+    return next(weight.value.views(), weight.value).dtype
 
 
-def _in_rows(value: Expr) -> Expr:
+def _products(weight: Weight, source_dtype: str, dtype: str) -> list[Product]:
+    """What its authors stored more finely than the rest, or is no plain weight, keeps its dtype."""
+    if weight.quant:
+        return compressed_tensors.products(weight, weight.quant, dtype)
+    name, value, stored = weight.name, weight.value, _stored_dtype(weight)
+    is_plain = name.endswith(IN_MODEL_DTYPE) and not name.endswith(ROUTER_BIAS)
+    is_large = weight.role in (*PROJECTIONS, "table")
+    is_finer = stored == "float32" != source_dtype
+    is_cast = stored in FLOAT_DTYPES and (is_large or (is_plain and not is_finer))
+    written = dtype if is_cast else stored
+    encoding = Cast(written) if is_cast or value.dtype != stored else Copied()
+    return [Product((TensorSpec(name, written, value.shape),), in_rows(value), encoding)]
+
+
+def in_rows(value: Expr) -> Expr:
     """The same elements as a vector, a matrix or a stack of matrices."""
-    if not isinstance(value, View) or len(value.shape) in (1, 2):
+    shape = value.shape
+    if len(shape) in (1, 2) or isinstance(value, Stacked):
         return value
-    if not value.shape:
-        return View(value.tensor, value.first, (1,), (1,))
-    views = [value]
-    while len(views[0].shape) > 2:
-        views = [view.select(index) for view in views for index in range(view.shape[0])]
-    return Stacked(tuple(views))
+    if isinstance(value, View) and value.strides == row_major_strides(shape):
+        flat = (prod(shape[:-1]), shape[-1]) if shape and shape[-1] > 64 else (prod(shape),)
+        return View(value.tensor, value.first, flat, row_major_strides(flat))
+    matrices = [value]
+    while len(matrices[0].shape) > 2:
+        matrices = [part.select(index) for part in matrices for index in range(part.shape[0])]
+    return Stacked(tuple(matrices))
 
 
 def _shards(modules: Iterable[list[Product]]) -> tuple[TensorFile, ...]:
@@ -91,25 +101,7 @@ def _index(files: tuple[TensorFile, ...]) -> dict[str, Any]:
     }
 
 
-def _config(stated: dict[str, Any], model: Model, dtype: str, is_tied: bool) -> dict[str, Any]:
-    config = {key: copy(value) for key, value in stated.items() if key not in ABOUT_OTHER_FILES}
-    for section in (config, config.get("encoder"), config.get("decoder")):
-        if isinstance(section, dict):
-            section |= dict.fromkeys(DTYPE_KEYS, dtype)
-    decoder = decoder_settings(config)
-    decoder |= {"vocab_size": model.decoder.vocab_size, "tie_word_embeddings": is_tied}
-    return config
-
-
-def _in_floats(tensors: list[Tensor], model: Model, recipe: Recipe) -> list[str]:
-    """Loaders take every linear layer that is not named here to be quantised."""
-    linears = [t for t in tensors if t.use and t.use.linear.role != "head"]
-    # Loaders put a root before the names of a model that was saved without its head.
-    names = [
-        t.module if t.module.startswith(ROOTS) else rf"re:(.*\.)?{re.escape(t.module)}$"
-        for t in linears
-        if not _is_quantized(t, recipe)
-    ]
-    if model.has_cross_attention and not model.encoder:
-        names.append(OUTSIDE_DECODER_LAYERS)
-    return ["lm_head", *names]
+def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    stated = dict.fromkeys(DTYPE_KEYS, dtype)
+    sections = {key: config[key] | stated for key in SECTIONS if isinstance(config.get(key), dict)}
+    return {**config, **sections, **stated}

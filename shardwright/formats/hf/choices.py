@@ -1,161 +1,133 @@
-"""Which options and models the format takes, and the scheme that `--quant` means for it."""
+"""The number format that `--quant` means for a folder, and the matrices that it applies to."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from fnmatch import fnmatchcase
 
-from shardwright.blocks import MLP, Linear, Model, Split
+from shardwright.binding.family import Family
+from shardwright.binding.table import has_known_layout
 from shardwright.errors import InputError
-from shardwright.formats.output import Recipe
-from shardwright.options import HOW_TO_RUN, Options
-from shardwright.quantization import CompressedTensors, Scheme, Unquantized, projections
-from shardwright.tensors import FLOAT_DTYPES, FloatDType
+from shardwright.formats.compressed_tensors import values_per_word
+from shardwright.options import Options
+from shardwright.quantization import CompressedTensors
+from shardwright.sources.reading import shown
+from shardwright.tensors.quant import Quant
+from shardwright.tensors.weight import PROJECTIONS, Weight
 
-APPLICABLE = HOW_TO_RUN | {
-    *("format", "dtype", "config", "tokenizer", "lora", "ignore", "quant", "exclude"),
-    "gpu",  # The folder suits whichever is named.
-}
-APPLICABLE_WITH = {
-    "group_size": "int4",
-    **dict.fromkeys(
-        ("calibration", "calibration_tokens", "activation_scales", "fp8_scales"), "fp8"
-    ),
-}
-HARMLESS = (("builder", "none"), ("moe_tp", 1), ("moe_ep", 1))
-REASONS = {
-    "the folder holds the whole model, and the server splits it as it loads": (
-        *("tp", "pp", "moe_tp", "moe_ep", "parallel_embedding", "embedding_sharding_dim"),
-    ),
-    "the folder is the same for every GPU": ("layout",),
-    "no engines are built, and the server sets its own limits": (
-        *("builder", "max_batch_size", "max_input_len", "max_seq_len"),
-    ),
-    "the server chooses the cache's type when it starts": ("kv_cache",),
-}
-LACKING_SCHEMES = {
-    "int4-awq": "compressed-tensors has no place for AWQ's scales of the inputs; use --quant int4",
-    "int4-gptq": "it only keeps a quantised source's integers; use --quant int4",
-    "smoothquant": "compressed-tensors has no place for its scales of the inputs; use --quant fp8",
-}
-WITHOUT_A_CLASS = {
-    "grok1": "Grok-1",
-    "phi3small": "Phi-3-small",
-    "santacoder": "the original SantaCoder",
-    "fastertransformer_gpt": "a FasterTransformer GPT",
-}
-GROUP_SIZES: tuple[Literal[64, 128], ...] = (128, 64)
+GROUP_SIZES = (128, 64)
+EXPERTS = re.compile(r".*\bexperts\b")
 
 
-def settle(
-    model: Model, options: Options, dtype: FloatDType, exclude: Callable[[Scheme], tuple[str, ...]]
-) -> Recipe:
-    """`exclude` gives the paths of the projections that a scheme is to leave alone."""
-    _check_source(model, options)
-    _check_options(options)
-    scheme = _scheme(model, options)
-    excluded = exclude(scheme)
-    if isinstance(scheme, CompressedTensors):
-        _check_fused_layers(model, excluded)
-        linears = [linear for linear in projections(model) if linear.path not in excluded]
-        if scheme.name == "int4-group":
-            scheme = replace(scheme, group_size=_group_size(linears, options.group_size))
-        for linear in linears:
-            _check_quantizable(linear, scheme)
-    return Recipe("hf", options.release, Split(), dtype, scheme, excluded=excluded)
+def unit(weight: Weight) -> str:
+    """What a server runs as one layer, and so in one number format."""
+    block = EXPERTS.match(weight.name) if weight.role == "experts" else None
+    return block[0] if block else weight.group or weight.module
 
 
-def _check_source(model: Model, options: Options) -> None:
-    if model.family in WITHOUT_A_CLASS:
-        raise InputError(
-            f"transformers has no class for {WITHOUT_A_CLASS[model.family]}, so nothing would "
-            "load its --format hf folder; use --format trtllm"
-        )
-    views = (view for linear in projections(model) for view in linear.weight.views())
-    if any(view.dtype not in FLOAT_DTYPES for view in views):
-        raise InputError(
-            "the source is a quantised Hugging Face folder already: serve it as it is, or give "
-            "its unquantised original as SOURCE"
-        )
-    if options.lora and model.has_cross_attention and not model.encoder:
-        raise InputError(
-            "--format hf holds the vision encoder too, and --lora merges only into the decoder. "
-            "Merge the adapter with PEFT first, or use --format trtllm"
-        )
-
-
-def _check_options(options: Options) -> None:
-    if options.quant in LACKING_SCHEMES:
-        raise InputError(
-            f"--format hf has no {options.quant}: {LACKING_SCHEMES[options.quant]}, "
-            "or --format trtllm"
-        )
-    if options.device == "cuda" and not options.calibration:
-        raise InputError("--format hf uses a GPU only to calibrate; leave out --device cuda")
-    for name, value in options.model_dump(exclude_defaults=True, exclude=APPLICABLE).items():
-        flag, quant = f"--{name.replace('_', '-')}", APPLICABLE_WITH.get(name)
-        if quant and quant != options.quant:
-            raise InputError(f"with --format hf, {flag} is only for --quant {quant}; leave it out")
-        if not quant and (name, value) not in HARMLESS:
-            reasons = (reason for reason, names in REASONS.items() if name in names)
+def excluded_units(
+    table: Sequence[Weight], patterns: Sequence[str], aliases: Mapping[str, str]
+) -> set[str]:
+    """A pattern stands for any run of a name's dotted steps. `aliases` are names in rank files."""
+    units = {unit(weight) for weight in table if weight.stacking == "interleaved"}
+    for pattern in patterns:
+        matched = {
+            unit(weight)
+            for weight in table
+            for name in (weight.name, weight.role, aliases.get(weight.name, weight.name))
+            if fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        }
+        if not matched and not fnmatchcase("lm_head", pattern):
+            example = next((w.module for w in table if w.role in PROJECTIONS), table[0].module)
             raise InputError(
-                f"{flag} does not apply to --format hf: "
-                f"{next(reasons, 'it is a setting of TensorRT-LLM checkpoints')}. "
-                "Leave it out, or use --format trtllm"
+                f"--exclude {shown(pattern)} matches no layer. They have names such as "
+                f"{shown(example)}"
             )
+        units |= matched
+    return units
 
 
-def _scheme(model: Model, options: Options) -> Unquantized | CompressedTensors:
-    if options.quant in (None, "none"):
-        return Unquantized()
-    if options.quant != "fp8":
-        return CompressedTensors("int8-channel" if options.quant == "int8" else "int4-group")
+def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) -> CompressedTensors:
+    """`chosen` are the projections that are not excluded."""
+    if not chosen:
+        raise InputError(
+            "no matrix is left to quantise: each is excluded, or has a name that Shardwright does "
+            "not know. Leave out --quant"
+        )
+    matrices = [matrix for weight in chosen for matrix in _checked(weight, family).matrices()]
+    if options.quant == "fp8":
+        return CompressedTensors("fp8-static" if _is_static(options) else "fp8-dynamic")
+    # vLLM's kernel for experts on SM 90 takes no scales by channel.
+    has_experts = any(weight.role == "experts" for weight in chosen)
+    if options.quant == "int8" and not (has_experts or options.group_size):
+        scheme = CompressedTensors("int8-channel")
+    else:
+        size = _group_size(matrices, options.group_size)
+        scheme = CompressedTensors("int8-group" if options.quant == "int8" else "int4-group", size)
+    for matrix in matrices:
+        if (inputs := matrix.value.shape[1]) % values_per_word(scheme.quant.weights):
+            raise InputError(
+                f"the {inputs} inputs of {shown(matrix.module)} do not fill 32-bit words; "
+                "use --quant fp8"
+            )
+    return scheme
+
+
+def quantized(table: Iterable[Weight], quant: Quant, excluded: set[str]) -> list[Weight]:
+    """The table with the format on each projection. Servers want quantised experts one by one."""
+    result: list[Weight] = []
+    for weight in table:
+        if weight.role in PROJECTIONS and unit(weight) not in excluded:
+            result += replace(weight, quant=quant).matrices()
+        else:
+            result.append(weight)
+    return result
+
+
+def left_in_floats(table: Sequence[Weight]) -> dict[str, str]:
+    """What a user would expect to be quantised, and why it is not."""
+    if not any(weight.quant for weight in table):
+        return {}
+    unknown = {w.module: "its role is unknown" for w in table if w.role == "unknown"}
+    interleaved = (weight.name for weight in table if weight.stacking == "interleaved")
+    return unknown | dict.fromkeys(interleaved, "servers load such experts in no other form")
+
+
+def _is_static(options: Options) -> bool:
     is_static = bool(options.calibration or options.fp8_scales)
     if options.activation_scales not in (None, "static" if is_static else "per-token"):
         raise InputError(
             "with --format hf, fp8 is static with --calibration or --fp8-scales, and per-token "
             "without; leave out --activation-scales"
         )
-    if is_static and model.has_cross_attention:
+    return is_static
+
+
+def _checked(weight: Weight, family: Family) -> Weight:
+    if family.is_conv1d:
         raise InputError(
-            "static fp8 takes only decoder-only models; leave out --calibration and --fp8-scales"
+            f"compressed-tensors quantises only Linear modules, and {shown(weight.name)} is a "
+            "Conv1D. Use --quant none, or --format trtllm"
         )
-    return CompressedTensors("fp8-static" if is_static else "fp8-dynamic")
+    if not has_known_layout(weight):
+        pattern = "experts" if EXPERTS.match(weight.name) else weight.name.rpartition(".")[2]
+        raise InputError(
+            f"{shown(weight.name)}, of shape {list(weight.value.shape)}, holds one or all of a "
+            "layer's experts in a layout that Shardwright does not know for this family. Keep "
+            f"them in floating point with --exclude {pattern}"
+        )
+    return weight
 
 
-def _check_fused_layers(model: Model, excluded: Sequence[str]) -> None:
-    for mlp in (layer.mlp for layer in model.decoder.layers):
-        partner = mlp.gate if isinstance(mlp, MLP) else mlp.proj
-        if partner and (partner.path in excluded) != (mlp.fc.path in excluded):
-            raise InputError(
-                f"servers run {mlp.fc.path} and {partner.path} as one layer, in one scheme; "
-                "--exclude both or neither"
-            )
-
-
-def _group_size(linears: Sequence[Linear], asked: int | None) -> Literal[64, 128]:
-    fitting = [size for size in GROUP_SIZES if all(x.inputs % size == 0 for x in linears)]
+def _group_size(matrices: Sequence[Weight], asked: int | None) -> int:
+    widths = {matrix.value.shape[1]: matrix for matrix in matrices}
+    fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
     if chosen := next((size for size in fitting if asked in (None, size)), None):
         return chosen
     size = asked or GROUP_SIZES[-1]
-    misfit = next(linear for linear in linears if linear.inputs % size)
+    misfit = next(width for width in widths if width % size)
     remedy = f"--group-size {fitting[0]}" if fitting else "--quant fp8, or --exclude such layers"
     raise InputError(
-        f"groups of {size} do not divide the {misfit.inputs} inputs of {misfit.path}; use {remedy}"
+        f"groups of {size} do not divide the {misfit} inputs of {shown(widths[misfit].module)}; "
+        f"use {remedy}"
     )
-
-
-def _check_quantizable(linear: Linear, scheme: CompressedTensors) -> None:
-    view = next(linear.weight.views())
-    stored = view.tensor
-    only_linear = f"compressed-tensors quantises only Linear modules, and {stored.name!r}"
-    if not stored.name.endswith(".weight"):
-        raise InputError(
-            f"{only_linear} holds all of a layer's experts. Keep them in floating point with "
-            "--exclude experts, or use --format trtllm"
-        )
-    if view.strides != stored.strides:
-        raise InputError(f"{only_linear} is a Conv1D. Use --quant none, or --format trtllm")
-    if linear.inputs % scheme.values_per_element:
-        raise InputError(
-            f"the {linear.inputs} inputs of {linear.path} do not fill 32-bit words; use --quant fp8"
-        )

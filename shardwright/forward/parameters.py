@@ -1,0 +1,130 @@
+"""From a folder's tensors to a model's parameters, by transformers' own rules for loading."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from shardwright.errors import InputError
+from shardwright.forward.lazy import tensor_of
+from shardwright.sources.reading import shown
+from shardwright.tensors import Expr, Reader, concat
+
+EXPERT_NUMBER = re.compile(r"\bexperts\.(\d+)\.")
+
+
+def _merges_of_experts() -> list[Any]:
+    """A quantised folder has its experts one by one, even where transformers has no rule for it."""
+    halves = [f".experts.*.{half}_proj.weight" for half in ("gate", "up")]
+    return [
+        WeightConverter(halves, ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
+        WeightConverter(".experts.*.down_proj.weight", ".experts.down_proj", [MergeModulelist(0)]),
+    ]
+
+
+class Parameters:
+    """A parameter goes by its name in the model, and a tensor by its name in the folder."""
+
+    def __init__(self, model: Any, values: Mapping[str, Expr], read: Reader, root: str) -> None:
+        self._model, self._values, self.read = model, values, read
+        self.shapes = {name: tuple(value.shape) for name, value in model.state_dict().items()}
+        rules = [*get_model_conversion_mapping(model), *_merges_of_experts()]
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._converters = {p: rule for rule in converters[::-1] for p in rule.source_patterns}
+        self._sources: dict[str, dict[str, str | None]] = defaultdict(dict)
+        """For each parameter, its tensors and the pattern of the rule that converts each."""
+        for name in sorted((n for n in values if n.startswith(root)), key=dot_natural_key):
+            key = name.removeprefix(root)
+            for tried in ((renamings, converters), ([], [])):
+                found = rename_source_key(key, *tried, model.base_model_prefix, self.shapes)
+                if found[0] in self.shapes:
+                    for target in self._targets(*found):
+                        self._sources[target][name] = found[1]
+                    break
+        for target, tied_to in model.all_tied_weights_keys.items():
+            stored = self._sources[tied_to] or self._sources[target]
+            for name in (target, tied_to):
+                self._sources[name] = self._sources[name] or stored
+
+    def tensors(self, parameter: str, expert: int | None = None) -> list[str]:
+        """The names that a parameter, or one expert's part of it, is loaded from."""
+        names = list(self._sources[parameter])
+        if expert is None or len(names) == 1:
+            return names
+        return [name for name in names if f"experts.{expert}." in name]
+
+    def rows(self, parameter: str) -> Expr:
+        """A table, which may be stored in several runs of rows."""
+        value = concat([self._values[name] for name in self._required(parameter)])
+        self._check(parameter, value.shape, self.shapes[parameter])
+        return value
+
+    def load(self, parameter: str) -> Tensor:
+        value = self._converted(parameter, self._required(parameter))
+        self._check(parameter, tuple(value.shape), self.shapes[parameter])
+        return value
+
+    def load_expert(self, parameter: str, expert: int) -> Tensor:
+        block, names = parameter.rpartition(".")[0], self._required(parameter)
+        if EXPERT_NUMBER.search(names[0]):
+            value = self._converted(parameter, self.tensors(parameter, expert))[0]
+            is_inputs_first = False
+        else:
+            value = tensor_of(self._values[names[0]].select(expert), self.read)
+            stored = names[0].rpartition(".")[0]
+            is_inputs_first = _is_inputs_first(lambda name: self._values[name].shape, stored)
+        if is_inputs_first != _is_inputs_first(self.shapes.__getitem__, block):
+            value = value.T
+        self._check(parameter, tuple(value.shape), self.shapes[parameter][1:])
+        return value
+
+    def _targets(self, first: str, pattern: str | None) -> list[str]:
+        """A rule may split one tensor into several parameters."""
+        patterns = self._converters[pattern].target_patterns if pattern else [first]
+        return [first.replace(patterns[0], other) for other in patterns]
+
+    def _required(self, parameter: str) -> list[str]:
+        if names := self.tensors(parameter):
+            return names
+        raise InputError(f"transformers needs {shown(parameter)}, and no tensor stands for it")
+
+    def _converted(self, parameter: str, names: list[str]) -> Tensor:
+        patterns = self._sources[parameter]
+        if (pattern := patterns[names[0]]) is None:
+            return tensor_of(self._values[names[0]], self.read)
+        rule = deepcopy(self._converters[pattern])
+        own = next((p for p in rule.target_patterns if p in parameter), rule.target_patterns[0])
+        first = parameter.replace(own, rule.target_patterns[0])
+        for name in names:
+            rule.add_tensor(first, name, patterns[name], tensor_of(self._values[name], self.read))
+        value = rule.convert(first, model=self._model, config=self._model.config)[parameter]
+        return value[0] if isinstance(value, list) else value
+
+    def _check(self, parameter: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        if found != wanted:
+            raise InputError(
+                f"{shown(self.tensors(parameter)[0])} gives the shape {list(found)}, but the "
+                f"settings call for {list(wanted)}. --config FILE overrides a wrong setting"
+            )
+
+
+def _is_inputs_first(shape_of: Any, block: str) -> bool:
+    """Either shape alone may be square, but the pair of them is never ambiguous."""
+    try:
+        gate_up, down = (shape_of(f"{block}.{part}_proj") for part in ("gate_up", "down"))
+    except KeyError:
+        return False
+    return tuple(gate_up[1:]) == (down[2], 2 * down[1])

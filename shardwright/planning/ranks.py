@@ -1,0 +1,94 @@
+"""The plan for rank files, and for FasterTransformer's: from a source's blocks."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardwright.blocks import Model, Split
+from shardwright.errors import InputError
+from shardwright.formats import FORMATS, Output, Recipe
+from shardwright.formats.trtllm import folded
+from shardwright.gpus import Gpu
+from shardwright.options import Options
+from shardwright.planning.blueprint import (
+    REVISION,
+    Blueprint,
+    blueprint_of,
+    description,
+    fingerprint,
+    inputs_of,
+)
+from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
+from shardwright.planning.calibration import Calibration, needs_calibration
+from shardwright.planning.collector import collector_paused
+from shardwright.planning.described import Described
+from shardwright.planning.given_scales import with_given_scales, with_shared_scales
+from shardwright.planning.recipe import settle
+from shardwright.quantization import GroupWise, projections
+from shardwright.sources import read_settings
+from shardwright.sources.samples import read_samples
+from shardwright.sources.tokenizer import is_vocabulary
+
+
+@collector_paused()
+def draft_ranks(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
+    """`gpu` may be None unless `needs_gpu_for_layout`."""
+    source, blocks = described.source, described.blocks
+    assert blocks
+    recipe, supplied = settle(blocks, source.config, options, gpu), supplied_scales(options)
+    whole = with_given_scales(blocks, recipe, source, supplied, bool(options.calibration))
+    whole = folded(whole, recipe)
+    recipe = replace(recipe, excluded=_still_excluded(blocks, whole, recipe))
+    whole = with_shared_scales(whole, recipe)
+    calibration = calibration_for(described, whole, recipe, options)
+    recipe = calibration.recipe if calibration else recipe
+
+    def padded(model: Model) -> Model:
+        return model.padded(recipe.split, recipe.scheme.shape_multiple)
+
+    def output(model: Model) -> Output:
+        return FORMATS[recipe.format](padded(model), recipe, source)
+
+    blueprint = blueprint_of(described, recipe, output(whole), padded(whole), supplied)
+    return replace(blueprint, calibration=calibration, fitted_output=output)
+
+
+def supplied_scales(options: Options) -> dict[str, Any] | None:
+    if options.fp8_scales is None:
+        return None
+    return read_settings(options.locate_input(options.fp8_scales), "--fp8-scales")
+
+
+def _still_excluded(before: Model, after: Model, recipe: Recipe) -> tuple[str, ...]:
+    """A gate that folding has split off an excluded `fc` is excluded too."""
+    known, excluded = {linear.path for linear in projections(before)}, set(recipe.excluded)
+    paths = [linear.path for linear in projections(after)]
+    origins = (path if path in known else path.removesuffix("gate") + "fc" for path in paths)
+    return tuple(path for path, origin in zip(paths, origins, strict=True) if origin in excluded)
+
+
+def calibration_for(
+    described: Described, model: Model, recipe: Recipe, options: Options
+) -> Calibration | None:
+    tokenizer, inputs = described.tokenizer, inputs_of(described)
+    if not needs_calibration(model, recipe, options):
+        return None
+    tokens = options.calibration_tokens
+    samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
+    has_text = any(isinstance(sample[0], str | dict) for sample in samples)
+    if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
+        raise InputError(
+            "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
+            'Lines with "input_ids"'
+        )
+    if isinstance(recipe.scheme, GroupWise):
+        # The search needs whole groups.
+        model = model.padded(Split(), recipe.scheme.group_size)
+    statistics_id = fingerprint(CALIBRATION_REVISION, inputs, description(model), samples, tokens)
+    return Calibration(
+        model,
+        replace(recipe, calibration=statistics_id),
+        samples,
+        tokens,
+        tokenizer,
+        fingerprint(REVISION, recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales),
+    )

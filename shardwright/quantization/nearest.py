@@ -1,0 +1,43 @@
+"""Rounding to the nearest code, under scales that come from the peaks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwright import kernels
+from shardwright.quantization.encoding import in_model_dtype, kernel_input
+from shardwright.tensors import Array, Expr, Reader
+from shardwright.tensors.quant import LARGEST, WHOLE, Grid
+from shardwright.tensors.scales import TENSOR_SCALE
+
+
+class Codes(NamedTuple):
+    """`values` has a byte for each weight, and `scales` an entry for each block."""
+
+    values: Array
+    scales: Array
+    error: "kernels.Error"
+
+
+def nearest(rows: Expr, read: Reader, grid: Grid, dtype: str, out: Array | None = None) -> Codes:
+    """`out` takes the values. A scale for the whole matrix is measured first, and is on `rows`."""
+    scales: Array
+    if grid.element == "e4m3":
+        weight = kernel_input(rows, read)
+        if grid.block == (WHOLE, WHOLE):
+            scales = TENSOR_SCALE.of(rows).evaluate(read).astype(np.float32).ravel()
+        else:
+            scales = kernels.row_maxima(weight) / np.float32(LARGEST["e4m3"])
+        values, error = kernels.round_to_fp8(weight, scales, out=out)
+        return Codes(values, scales, error)
+    weight, group_size = in_model_dtype(rows, read, dtype), grid.block[1] or rows.shape[1]
+    if grid.element == "int4":
+        return Codes(*kernels.quantize_groups(weight, group_size, out=out))
+    groups = weight.reshape(-1, group_size)
+    exact = kernels.row_maxima(groups) / np.float32(LARGEST["int8"])
+    scales = exact.astype(weight.dtype)
+    # A scale that was rounded down would clip its group's peak.
+    scales.view(f"u{scales.itemsize}")[:] += scales.astype(np.float32) < exact
+    out = out if out is None else out.reshape(groups.shape)
+    values, error = kernels.round_to_int8(groups, scales, out=out)
+    return Codes(values.reshape(weight.shape), scales, error)

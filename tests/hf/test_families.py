@@ -1,0 +1,231 @@
+"""Today's families as Hugging Face folders, against transformers and compressed-tensors."""
+
+import json
+import re
+import shutil
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from compressed_tensors.utils.match import match_name
+from safetensors.torch import save_file
+
+import shardwright
+from tests.adapters.support import adapted
+from tests.hf.consumer import convert, distance, our_logits, read_json, stored
+from tests.support.modern import LAYOUTS, MODERN, modern_source, write_modern
+from tests.verification.support import verification_of
+
+SCHEMES = {"fp8": 0.03, "int8": 0.009, "int4": 0.12}
+"""With the relative error of so rounding normal weights."""
+IN_FLOATS = re.compile(
+    r"mtp\.|vis(ion|ual)|projector|embed|head|router|\.gate\.|_gate\.|indexer|compressor|norm"
+    r"|conv|in_proj_(a|b|ba)\.|latent|hyper_conn|\.ple\."
+)
+TARGETS = {
+    "deepseek_v4": r".*\.(q_[ab]|kv|o_b|gate|up|down|weights)_proj",
+    "kimi_k25": r".*(language_model|projector).*_proj\w*|.*fc[12]",
+    "llama4": r".*_proj",
+    "nemotron_h": r".*\.([qkvo]|in|up|down)_proj",
+}
+"""Where `all-linear` takes in a module that PEFT cannot run, or that is stored fused."""
+
+
+def inputs_of(source):
+    return source.inputs(length=24)
+
+
+def dequantized(tensors, module):
+    """By compressed-tensors' definition, from the bytes."""
+    scales = tensors[f"{module}.weight_scale"].float()
+    if (words := tensors.get(f"{module}.weight_packed")) is None:
+        return tensors[f"{module}.weight"].float() * scales
+    rows, columns = tensors[f"{module}.weight_shape"].tolist()
+    bits = 32 * words.shape[1] // columns
+    codes = (words[..., None] >> torch.arange(0, 32, bits)) % 2**bits - 2 ** (bits - 1)
+    return (codes.reshape(rows, scales.shape[1], -1) * scales[..., None]).reshape(rows, columns)
+
+
+def experts_apart(tensors):
+    """Stacked experts as servers name them one by one. The hidden size is 256 throughout."""
+    for name, tensor in tensors.items():
+        block, _, part = name.rpartition(".")
+        if tensor.ndim != 3 or not block.endswith("experts"):
+            continue
+        parts = ["gate_proj", "up_proj"] if part == "gate_up_proj" else [part]
+        is_inputs_first = tensor.shape[1 if part == "gate_up_proj" else 2] == 256
+        for number, matrix in enumerate(tensor.mT if is_inputs_first else tensor):
+            for own, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                yield f"{block}.{number}.{own}.weight", rows
+
+
+@pytest.mark.parametrize(("name", "published"), LAYOUTS)
+def test_a_plain_folder_has_every_byte_and_the_sources_logits(name, published, tmp_path):
+    source = modern_source(name, published)
+    artifact, folder = convert(source.folder, tmp_path)
+    torch.testing.assert_close(stored(folder), stored(source.folder), rtol=0, atol=0)
+    assert (
+        distance(our_logits(artifact, **inputs_of(source)), source.logits(**inputs_of(source)))
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize(("name", "published"), LAYOUTS)
+def test_a_quantised_folder_accounts_for_every_tensor(name, published, tmp_path):
+    source = modern_source(name, published)
+    quant = list(SCHEMES)[(MODERN.index(name) + published) % len(SCHEMES)]
+    artifact, folder = convert(source.folder, tmp_path, quant=quant)
+    original, written = stored(source.folder), stored(folder)
+    ignore = read_json(folder / "config.json")["quantization_config"]["ignore"]
+    expected = original | dict(experts_apart(original))
+    coded = {key.removesuffix(".weight_scale") for key in written if key.endswith("weight_scale")}
+    for module in coded:
+        matrix = expected[f"{module}.weight"].float()
+        assert 0 < distance(dequantized(written, module).numpy(), matrix.numpy()) < SCHEMES[quant]
+        assert not IN_FLOATS.search(f"{module}.")
+        assert not any(match_name(module, pattern) for pattern in ignore), module
+    for key, tensor in original.items():
+        module, first = (
+            key.removesuffix(".weight"),
+            re.sub(r"experts\..*", "experts.0.down_proj", key),
+        )
+        if module in coded or (tensor.ndim == 3 and first in coded):
+            continue
+        torch.testing.assert_close(written[key], tensor, rtol=0, atol=0)
+        is_draft = ".layers.2." in key and artifact.manifest.model.layers["decoder"] == 2
+        if tensor.ndim == 2 and module != key and "embed" not in key:
+            assert any(match_name(module, pattern) for pattern in ignore), module
+            assert is_draft or IN_FLOATS.search(key) or (name == "glm5_next" and "attn" in key), key
+    assert verification_of(artifact).passed
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "glm4_moe", "gemma3", "deepseek_v32", "mistral3"])
+def test_transformers_loads_a_quantised_folder_with_our_logits(name, tmp_path):
+    source = modern_source(name)
+    artifact, folder = convert(source.folder, tmp_path, quant="int4", dtype="float32")
+    model, report = type(source.model).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    ids = inputs_of(source)["input_ids"]
+    with torch.no_grad():
+        theirs = model(input_ids=torch.as_tensor(ids)).logits.numpy()
+    assert distance(our_logits(artifact, input_ids=ids), theirs) < 1e-5
+
+
+@pytest.mark.parametrize("name", MODERN)
+def test_an_adapter_on_every_linear_layer_gives_pefts_logits(name, tmp_path):
+    targets = TARGETS.get(name, "all-linear")
+    source = adapted(modern_source(name), tmp_path / "lora", target_modules=targets, r=4)
+    artifact, _ = convert(source.folder, tmp_path / "dest", lora=tmp_path / "lora", dtype="float32")
+    inputs = inputs_of(source)
+    assert distance(our_logits(artifact, **inputs), source.logits(**inputs)) < 1e-4
+    assert distance(modern_source(name).logits(**inputs), source.logits(**inputs)) > 1e-2
+
+
+def test_it_generates_transformers_tokens(tmp_path):
+    source, prompts = modern_source("gemma4"), [[5, 9, 200, 7], [11, 3]]
+    artifact, _ = convert(source.folder, tmp_path)
+    found = shardwright.load(artifact).generate(prompts, max_new_tokens=3, ignore_eos=True)
+    for prompt, new in zip(prompts, found, strict=True):
+        logits = source.logits([prompt + new])[0, len(prompt) - 1 : -1]
+        assert new == logits.argmax(-1).tolist()
+
+
+def edited(name, folder, change=lambda tensors: tensors, **settings):
+    shutil.copytree(modern_source(name).folder, folder)
+    save_file(change(stored(folder)), folder / "model.safetensors")
+    config = read_json(folder / "config.json")
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
+
+
+def without(part):
+    return lambda tensors: {name: t for name, t in tensors.items() if part not in name}
+
+
+def test_a_matrix_of_unknown_role_stays_in_floats_and_the_plan_shows_it(tmp_path):
+    odd = {"model.layers.1.self_attn.mixing.weight": torch.randn(64, 256).bfloat16()}
+    source = edited("olmo2", tmp_path / "source", lambda tensors: tensors | odd, model_type="novel")
+    module = "model.layers.1.self_attn.mixing"
+    assert list(shardwright.plan(source, format="hf", quant="fp8").in_floats) == [module]
+    _, folder = convert(source, tmp_path / "dest", quant="fp8")
+    assert module in read_json(folder / "config.json")["quantization_config"]["ignore"]
+    assert torch.equal(stored(folder)[f"{module}.weight"], odd[f"{module}.weight"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "settings", "message"),
+    [
+        ("gpt_oss", dict, {"model_type": "novel"}, "layout.*--exclude experts"),
+        ("gemma4", dict, {"model_type": "llama4"}, "layout.*--exclude experts"),
+        ("glm4_moe", without("layers.1.mlp.experts.2.up"), {}, "lacks.*experts.2.up_proj"),
+        ("glm4_moe", dict, {"n_routed_experts": 8}, "lacks.*experts.4"),
+        ("gpt_oss", dict, {"num_local_experts": 8}, "holds 4 experts"),
+        ("olmo2", dict, {"num_hidden_layers": 1}, "has tensors for layer 1"),
+        ("olmo2", without("model.layers.0"), {}, "no tensors for layer 0"),
+        ("olmo2", dict, {"vocab_size": 300}, "vocab_size is 300"),
+        ("olmo2", without("lm_head"), {}, "lacks 'lm_head.weight'"),
+        ("olmo2", without("layers"), {}, "lack the usual names"),
+    ],
+)
+def test_what_headers_show_is_refused(name, change, settings, message, tmp_path):
+    source = edited(name, tmp_path / "source", change, **settings)
+    with pytest.raises(shardwright.InputError, match=message):
+        shardwright.plan(source, format="hf", quant="fp8")
+
+
+def test_rank_files_of_a_family_without_blocks_are_refused():
+    with pytest.raises(shardwright.InputError, match="--format hf"):
+        shardwright.plan(modern_source("gpt_oss").folder)
+
+
+def test_square_experts_are_turned_as_their_family_stores_them(tmp_path):
+    text = deepcopy(modern_source("llama4").model.config.text_config.to_dict())
+    source = write_modern(
+        "llama4", tmp_path / "source", text_config=text | {"intermediate_size": 256}
+    )
+    _, folder = convert(source.folder, tmp_path / "dest", quant="int8")
+    block = "language_model.model.layers.1.feed_forward.experts"
+    down = stored(source.folder)[f"{block}.down_proj"][2].float().numpy()
+    assert distance(dequantized(stored(folder), f"{block}.2.down_proj").numpy(), down.T) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("key", "fault"),
+    [
+        ("mtp.layers.0.eh_proj.weight", "eh_proj"),
+        ("model.visual.pos_embed.weight", "pos_embed"),
+        ("model.language_model.layers.1.mlp.experts.3.up_proj.weight_scale", "experts.3.up_proj"),
+    ],
+)
+def test_verification_finds_one_wrong_value_anywhere(key, fault, tmp_path):
+    artifact, folder = convert(modern_source("qwen3_5_moe").folder, tmp_path, quant="int8")
+    [file] = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in stored(folder).items()}
+    tensors[key][0, 0] *= 1.5
+    save_file(tensors, file)
+    result = verification_of(artifact)
+    worst = (w for piece in result.pieces for w in (piece.worst_float, piece.worst_quantized) if w)
+    assert not result.passed
+    assert fault in max(worst, key=lambda found: found.error).tensor
+
+
+def test_verification_finds_wrong_settings(tmp_path):
+    artifact, folder = convert(modern_source("gpt_oss").folder, tmp_path)
+    config = read_json(folder / "config.json") | {"sliding_window": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    result = verification_of(artifact)
+    assert not result.passed
+    assert np.argmax([piece.own_error for piece in result.pieces]) == 1
+
+
+def test_the_models_code_and_processor_files_are_carried(tmp_path):
+    auto_map = {"AutoModel": "modeling_novel.Model"}
+    source = edited("qwen3_vl", tmp_path / "source", auto_map=auto_map)
+    files = {"modeling_novel.py": "raise SystemExit", "video_preprocessor_config.json": "{}"}
+    for file, text in files.items():
+        (source / file).write_text(text)
+    artifact, folder = convert(source, tmp_path / "dest")
+    assert {file: (folder / file).read_text() for file in files} == files
+    assert read_json(folder / "config.json")["auto_map"] == auto_map
+    assert verification_of(artifact).passed
