@@ -2,8 +2,8 @@
 
     python -m benchmarks.plan_speed
 
-Planning is `describe_source`, `draft_ranks` and `schedule`. The baseline only indexes the headers, which
-any converter must do. Times are CPU seconds, so that other work on the machine counts for little.
+Planning is describing, drafting and scheduling. The baseline only indexes the headers, which any
+converter must do. Times are CPU seconds, so that other work on the machine counts for little.
 """
 
 import tempfile

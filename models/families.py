@@ -25,6 +25,7 @@ from shardwright.tensors.weight import Role
 
 USUAL = Family()
 MOE = Family(stackings=("outputs_first",))
+"""For families whose servers take each expert as `gate_proj`, `up_proj` and `down_proj`."""
 
 _INDEXER: dict[str, Role] = {r"self_attn\.indexer\..*": "carried"}
 _GPT2 = Family(
@@ -42,8 +43,7 @@ _BART = Family(
     fits_float16=True,
 )
 _DEEPSEEK_V3 = replace(MOE, roles=_INDEXER, has_draft_layer=True)
-_DEEPSEEK_V4 = replace(
-    MOE,
+_DEEPSEEK_V4 = Family(
     roles={
         r"attn\.(wq_[ab]|wkv|wo_[ab])": "attention",
         r"attn\.(indexer|compressor)\..*": "carried",
@@ -74,8 +74,7 @@ _QWEN3_NEXT = replace(
     groups=(("in_proj_qkv", "in_proj_z"),),
 )
 _FORGET_GATE = ((r"forget_gate\.", ""),)
-_KIMI_LINEAR = replace(
-    MOE,
+_KIMI_LINEAR = Family(
     stored_names=_FORGET_GATE,
     roles={r"self_attn\.(b|f_[ab]|g|g_[ab])_proj": "attention", r".*res_proj": "carried"},
     groups=(
@@ -136,16 +135,15 @@ FAMILIES: dict[str, Family] = {
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
     "mbart": replace(_BART, blocks=bart.MBart.describe),
-    "minimax_m2": MOE,
-    "minimax_m3_vl": replace(
-        MOE,
+    "minimax_m2": USUAL,
+    "minimax_m3_vl": Family(
         roles={r"self_attn\.index_[qk]_proj": "attention"},
         groups=(("q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"),),
         stored_names=((r"indexer\.([qk])_proj", r"index_\1_proj"),),
     ),
     "mistral": Family(blocks=mistral.Mistral.describe),
     "mistral3": USUAL,
-    "mixtral": replace(MOE, blocks=mixtral.Mixtral.describe),
+    "mixtral": Family(blocks=mixtral.Mixtral.describe),
     "nemotron_h": Family(
         prefix=r"(backbone|model)\.layers",
         roles={

@@ -77,7 +77,9 @@ def test_quantising_weights_that_fit_changes_no_logit(name, split, tmp_path):
 def test_int8_experts_on_two_ranks_stay_close_to_the_source(name, moe_ep, tmp_path):
     source = tiny_source(name)
     inputs = source.inputs()
-    artifact = convert_locally(source.folder, tmp_path, tp=2, moe_ep=moe_ep, quant="int8")
+    artifact = convert_locally(
+        source.folder, tmp_path, tp=2, moe_ep=moe_ep, quant="int8", dtype="float16"
+    )
     found, expected = load(artifact).logits(**inputs), source.logits(**inputs)
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     # The median, because a token near a tie between two experts may take the other one.

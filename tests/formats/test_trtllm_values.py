@@ -92,7 +92,9 @@ def test_float_tensors_are_the_sources_slices(name, tmp_path):
 )
 def test_integer_bytes_are_the_numpy_reference_of_the_slice(name, bits, gpu, layout, tmp_path):
     source = tiny_source(name)
-    artifact = convert_locally(source.folder, tmp_path, tp=2, quant=f"int{bits}", gpu=gpu)
+    artifact = convert_locally(
+        source.folder, tmp_path, tp=2, quant=f"int{bits}", gpu=gpu, dtype="float16"
+    )
     for folder, (outer, layers) in whole_stacks(source).items():
         for rank in range(2):
             expected = {}

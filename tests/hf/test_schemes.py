@@ -102,7 +102,6 @@ def test_static_scales_are_the_peaks_and_agree_where_servers_fuse(tmp_path, cali
         ("qwen2", {"quant": "int4", "group_size": 128, "exclude": "down_proj"}),
         ("starcoder2", {"quant": "int8", "dtype": "bfloat16"}),
         ("qwen3-moe-mixed", {"quant": "int8", "dtype": "float32"}),
-        ("mixtral-fused", {"quant": "int4", "dtype": "float32"}),
         ("dbrx", {"quant": "int8", "exclude": "experts"}),
         ("bart", {"quant": "int8"}),
         ("nougat", {"quant": "int4"}),

@@ -35,7 +35,9 @@ def test_a_pattern_matches_our_names_and_the_sources(pattern, count):
 @pytest.mark.parametrize("scheme", ["fp8", "smoothquant", "int4-awq", "kv-int8"])
 def test_excluded_layers_stay_in_floats(tmp_path, calibration, scheme):
     source, options = tiny_source("llama"), options_of(scheme, calibration)
-    artifact = convert_locally(source.folder, tmp_path, exclude="layers.0,layers.1,mlp", **options)
+    artifact = convert_locally(
+        source.folder, tmp_path, exclude="layers.0,layers.1,mlp", dtype="float16", **options
+    )
     stored, weights = rank_tensors(artifact), source.model.state_dict()
     expected = weights["model.layers.1.self_attn.o_proj.weight"].half().numpy()
     assert np.array_equal(stored["transformer.layers.1.attention.dense.weight"], expected)

@@ -61,7 +61,7 @@ def lora(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("llama", "trtllm"), ("llama", "hf"), ("bart", "fastertransformer")]
+    ("family", "kind"), [("llama", "trtllm"), ("llama", "hf"), ("nougat", "fastertransformer")]
 )
 def test_side_files_are_carried_recorded_and_pulled(tmp_path, family, kind):
     source = copy_of(tmp_path / "source", family)

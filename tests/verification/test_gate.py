@@ -141,8 +141,8 @@ def test_refused_before_converting(source, tmp_path, record, options, message):
 @pytest.mark.parametrize(
     ("factors", "activation"),
     [
-        ({"mlp.gate_proj": 300, "mlp.up_proj": 300, "mlp.down_proj": 1e-5}, "input of .*mlp.proj"),
-        ({"self_attn.v_proj": 5e4, "self_attn.o_proj": 2e-5}, "attention.qkv"),
+        ({"mlp.gate_proj": 300, "mlp.up_proj": 300, "mlp.down_proj": 1e-3}, "input of .*mlp.proj"),
+        ({"self_attn.v_proj": 5e4, "self_attn.o_proj": 1e-3}, "attention.qkv"),
         ({"mlp.up_proj": 300, "mlp.down_proj": 300}, "residual stream|mlp.proj|share of a sum"),
     ],
     ids=["inner", "values", "residual"],
