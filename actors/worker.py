@@ -32,10 +32,16 @@ class Briefing:
 
 
 class Worker:
-    """A pool calls `enlist` once, and then `call` for each item."""
+    """A pool calls `start_over` once, and then `call` for each item."""
 
     def prepare(self) -> None:
         """Check and load what the work needs. An error here fails the job."""
+
+    def start_over(self, arguments: tuple[Any, ...], briefing: Briefing) -> None:
+        """The actor may have served another job, of which it keeps only the loaded libraries."""
+        vars(self).clear()
+        type(self).__init__(self, *arguments)
+        self.enlist(briefing)
 
     def enlist(self, briefing: Briefing) -> None:
         node = socket.gethostname()

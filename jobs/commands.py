@@ -8,29 +8,61 @@ from cyclopts import Parameter
 from shardwright.artifact import Manifest, open_artifact
 from shardwright.errors import InputError, JobError, ShardwrightError
 from shardwright.jobs.display import LogFormat, show_log
-from shardwright.jobs.driver import run_job
 from shardwright.jobs.flags import Flags
-from shardwright.jobs.forecast import forecast
-from shardwright.jobs.progress import log
-from shardwright.jobs.spec import Job, parse_spec, read_spec, spec_schema
+from shardwright.jobs.fleet import run_alone, run_together
+from shardwright.jobs.globs import is_pattern
+from shardwright.jobs.notifying import Notifier
+from shardwright.jobs.outlook import outlooks, plan_at
+from shardwright.jobs.outlook_text import outlook_text, prospects_text, total_text
+from shardwright.jobs.results import Result, print_result, urls_of
+from shardwright.jobs.spec import Job, Roster, parse_spec, read_spec, spec_schema
 from shardwright.jobs.summaries import manifest_text, plan_text
 from shardwright.options import Options
 
 Json = Annotated[bool, Parameter(name="--json")]
 
 
-def plan(source: str, *, options: Flags = None, as_json: Json = False) -> None:
-    """Show what build would write, and the memory that it would need. Reads headers only.
+def plan(
+    source: str | None = None,
+    dest: str | None = None,
+    *,
+    spec: str | None = None,
+    options: Flags = None,
+    as_json: Json = False,
+) -> None:
+    """Show what build would write, its time, and the memory that it and the GPUs would need.
+
+    It reads headers only, and writes nothing.
 
     Parameters
     ----------
     source
         A folder or URL (s3://, hf://, ...) of the checkpoint, or of an artifact.
+    dest
+        If given, also show what would be rebuilt there, and why.
+    spec
+        A YAML file or URL with these options, for one job or several. Flags override it.
     as_json
-        Print JSON.
+        Print JSON: with --spec or a wildcard, one line for each job.
     """
-    planned = forecast(source, options or Options())
-    print(planned.model_dump_json(indent=2) if as_json else plan_text(planned))
+    options = options or Options()
+    if spec is None and source is None:
+        raise InputError("give SOURCE, or --spec FILE")
+    if source is not None and spec is None and not is_pattern(options.locate_input(source)):
+        dest = None if dest is None else jobs_of(source, dest, None, options)[0].dest
+        planned = plan_at(source, dest, options)
+        if as_json:
+            print(planned.model_dump_json(indent=2))
+        else:
+            print(f"{plan_text(planned)}\n\n{prospects_text(planned)}")
+        return
+    found = []
+    for number, outlook in enumerate(outlooks(jobs_of(source, dest, spec, options)), start=1):
+        print(outlook.model_dump_json() if as_json else outlook_text(number, outlook), flush=True)
+        found.append(outlook)
+    if not as_json:
+        print(total_text(found))
+    _raise_failures([outlook.status for outlook in found], "would fail")
 
 
 def build(
@@ -40,6 +72,7 @@ def build(
     spec: str | None = None,
     options: Flags = None,
     log_format: LogFormat = "text",
+    as_json: Json = False,
 ) -> None:
     """Convert a checkpoint, build an engine for each rank, and publish both.
 
@@ -48,31 +81,33 @@ def build(
     Parameters
     ----------
     source
-        A folder or URL (s3://, hf://, ...) of the checkpoint, or of an artifact.
+        A folder or URL (s3://, hf://, ...) of the checkpoint, or of an artifact. With *, a job
+        for each folder that matches.
     dest
-        A folder or s3:// URL for the artifact.
+        A folder or s3:// URL for the artifact. {name} is the last part of the source.
     spec
         A YAML file or URL with these options, for one job or several. Flags override it.
     log_format
         How to write the log on stderr.
+    as_json
+        Print a line of JSON for each job, as it ends.
     """
     show_log(log_format)
-    jobs = jobs_of(source, dest, spec, options or Options())
+    options, report = options or Options(), print_result if as_json else _print_manifest
+    try:
+        jobs = jobs_of(source, dest, spec, options)
+    except ShardwrightError as error:
+        if spec is None and source and dest:
+            job = Job.model_construct(source=source, dest=dest, notify=options.notify)
+            with Notifier() as notifier:
+                notifier.post(job.notify, result := Result.of_failure(job, error))
+                report(result)
+        raise
     if len(jobs) == 1:
-        return _run(jobs[0])
-    failures = []
-    for number, job in enumerate(jobs, start=1):
-        log.info(f"job {number} of {len(jobs)}")
-        try:
-            _run(job)
-        except Exception as error:
-            log.error(f"job {number}: {error}", exc_info=not isinstance(error, ShardwrightError))
-            failures.append((number, error))
-    if failures:
-        kind = InputError if all(isinstance(e, InputError) for _, e in failures) else JobError
-        numbers = ", ".join(str(number) for number, _ in failures)
-        raise kind(f"{len(failures)} of {len(jobs)} jobs failed: job {numbers}")
-    return None
+        show_log(log_format, only_job=urls_of(jobs[0])[1])
+        run_alone(jobs[0], report)
+    else:
+        _raise_failures([result.status for result in run_together(jobs, report)], "failed")
 
 
 def jobs_of(source: str | None, dest: str | None, spec: str | None, options: Options) -> list[Job]:
@@ -82,16 +117,20 @@ def jobs_of(source: str | None, dest: str | None, spec: str | None, options: Opt
         return parse_spec(read_spec(options.locate_input(spec)), given)
     if source is None or dest is None:
         raise InputError("give SOURCE and DEST, or --spec FILE")
-    return [Job(**given)]
+    roster = Roster()
+    roster.add({name: [value] for name, value in given.items()})
+    return roster.jobs
 
 
-def _run(job: Job) -> None:
-    manifest = run_job(job.source, job.dest, job.options)
-    url = job.locate_dest(job.dest).url
-    folders = {"checkpoint": manifest.checkpoint, "engines": manifest.engines}
-    fields = {name: record and f"{url}/{record.folder}" for name, record in folders.items()}
-    log.info(f"{url} is ready", extra={"fields": {"event": "ready", "dest": url} | fields})
-    print(manifest_text(manifest, url), flush=True)
+def _print_manifest(result: Result) -> None:
+    if result.manifest:
+        print(manifest_text(result.manifest, result.dest), flush=True)
+
+
+def _raise_failures(statuses: list[str], verb: str) -> None:
+    if numbers := [str(n) for n, s in enumerate(statuses, start=1) if s in ("refused", "failed")]:
+        kind = JobError if "failed" in statuses else InputError
+        raise kind(f"{len(numbers)} of {len(statuses)} jobs {verb}: job {', '.join(numbers)}")
 
 
 def inspect(dest: str, *, as_json: Json = False) -> None:

@@ -8,14 +8,11 @@ from shardwright.jobs import cluster, metrics
 from shardwright.jobs.demand import Demand
 from shardwright.jobs.pool import Pool
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.staffing import default_actors
 from shardwright.options import Options
 from shardwright.planning import Blueprint, Schedule, schedule
 from shardwright.storage import Store, UploadGoneError
 
-BYTES_WORTH_AN_ACTOR = 256 << 20
-BYTES_WORTH_WAITING_FOR = 4 << 30
-"""For each such share, an actor is asked for even if the cluster must grow to hold it."""
-MOST_ACTORS_UNASKED = 256
 MOST_ATTEMPTS = 3
 
 
@@ -52,12 +49,13 @@ def _attempt(store: Store, blueprint: Blueprint, work: Schedule, options: Option
         log.info(f"resuming: {done} of {len(work.units)} units are done")
     total, left = (sum(unit.read_bytes for unit in some) for some in (work.units, units))
     sources = {read.location for unit in work.units for read in unit.reads}
+    places = cluster.gpus() if on_gpu else cluster.cpus()
     pool = Pool(
         ConverterActor,
         (conversion.workspace, "cuda" if on_gpu else "cpu"),
         demand,
         timeout=options.timeout,
-        size=options.workers or _default_actors(left, cluster.gpus() if on_gpu else cluster.cpus()),
+        size=options.workers or default_actors(left, places, can_grow=cluster.can_grow()),
         calls_in_flight=work.units_in_flight,
         locations=(store.location, *sources),
     )
@@ -72,10 +70,3 @@ def _attempt(store: Store, blueprint: Blueprint, work: Schedule, options: Option
             for join, part in pool.map("join", conversion.joins_left()):
                 conversion.join_done(join, part)
         return conversion.finish()
-
-
-def _default_actors(read_bytes: int, places: int) -> int:
-    wanted = min(read_bytes // BYTES_WORTH_AN_ACTOR, places)
-    if cluster.can_grow():
-        wanted = max(wanted, min(read_bytes // BYTES_WORTH_WAITING_FOR, MOST_ACTORS_UNASKED))
-    return max(wanted, 1)

@@ -7,16 +7,18 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from shardwright.jobs.progress import log
+from shardwright.jobs.running import Running, running
 from shardwright.jobs.wording import printable
 from shardwright.redaction import redacted
 
 LogFormat = Literal["text", "json"]
 
 
-def show_log(log_format: LogFormat = "text") -> None:
+def show_log(log_format: LogFormat = "text", only_job: str | None = None) -> None:
+    """`only_job` is the DEST of a command that has one job."""
     is_live = log_format == "text" and sys.stderr.isatty()
     handler = _Bars() if is_live else logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_JsonLines() if log_format == "json" else _Lines())
+    handler.setFormatter(_JsonLines(only_job) if log_format == "json" else _Lines())
     log.handlers, log.propagate = [handler], False
     # Libraries' warnings too: they may quote a secret, or break a collector that parses each line.
     logging.captureWarnings(True)
@@ -28,17 +30,30 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
     return getattr(record, "fields", {})
 
 
+def _job(record: logging.LogRecord) -> Running | None:
+    return getattr(record, "job", None) or running.get()
+
+
+def _prefix(record: logging.LogRecord) -> str:
+    return f"job {job.number}: " if (job := _job(record)) else ""
+
+
 class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return printable(level + redacted(super().format(record)))
+        return printable(level + _prefix(record) + redacted(super().format(record)))
 
 
 class _JsonLines(logging.Formatter):
+    def __init__(self, only_job: str | None) -> None:
+        super().__init__()
+        self._only_job = only_job
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
+            "job": job.dest if (job := _job(record)) else self._only_job,
             "event": "message",
             "message": redacted(super().format(record)),
         }
@@ -46,30 +61,51 @@ class _JsonLines(logging.Formatter):
 
 
 class _Bars(logging.Handler):
-    """A bar for the running step, under the lines so far."""
+    """A bar for each running step, under the lines so far."""
 
     def __init__(self) -> None:
         from rich.console import Console
 
         super().__init__()
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self._bar: Any = None
+        self._bars: dict[str, Any] = {}
+        self._live: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = _fields(record)
-        event = fields.get("event")
+        event, name = fields.get("event"), f"{_prefix(record)}{fields.get('step')}"
         if event == "step_started":
-            self._start(fields)
+            self._bars[name] = self._bar(name, fields)
+            self._show()
         elif event == "progress":
-            self._bar.update(self._bar.task_ids[0], completed=fields["done_bytes"])
+            if bar := self._bars.get(name):
+                bar.update(bar.task_ids[0], completed=fields["done_bytes"])
         else:
             if event in ("step_finished", "step_failed"):
-                self._bar.stop()
+                self._bars.pop(name, None)
+                self._show()
             if record.levelno >= logging.INFO:
                 style = {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno)
                 self._console.print(self.format(record), style=style, soft_wrap=True)
 
-    def _start(self, fields: dict[str, Any]) -> None:
+    def _show(self) -> None:
+        from rich.console import Group
+        from rich.live import Live
+
+        bars = Group(*self._bars.values())
+        if self._live:
+            self._live.update(bars)
+        else:
+            # Results may be printed while bars are up, and must stay on a stdout that is piped.
+            self._live = Live(
+                bars, console=self._console, transient=True, redirect_stdout=sys.stdout.isatty()
+            )
+            self._live.start(refresh=True)
+        if not self._bars:
+            self._live.stop()
+            self._live = None
+
+    def _bar(self, name: str, fields: dict[str, Any]) -> Any:
         from rich import progress
 
         columns: list[Any] = ["{task.description}", progress.BarColumn()]
@@ -81,7 +117,6 @@ class _Bars(logging.Handler):
             ]
         else:
             columns.append(progress.TimeElapsedColumn())
-        self._bar = progress.Progress(*columns, console=self._console, transient=True)
-        total = fields["total_bytes"] or None
-        self._bar.add_task(fields["step"], total=total, completed=fields["done_bytes"])
-        self._bar.start()
+        bar = progress.Progress(*columns, console=self._console)
+        bar.add_task(name, total=fields["total_bytes"] or None, completed=fields["done_bytes"])
+        return bar

@@ -1,27 +1,33 @@
 """The main job: convert, build, verify, publish. A step whose result is stored is skipped."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from shardwright import engines
-from shardwright.artifact import Artifact, Engines, EngineSpec, Manifest
+from shardwright.artifact import Artifact, Checkpoint, Engines, EngineSpec, Manifest
 from shardwright.artifact.leases import Lease
 from shardwright.artifact.publishing import Publication
 from shardwright.artifact.records import find_record
 from shardwright.conversion import stored_checkpoint
 from shardwright.errors import JobError
-from shardwright.gpus import parse_gpu
+from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs import metrics, overlap
 from shardwright.jobs.drafting import (
     STAND_IN_GPU,
     Draft,
+    Subject,
     draft_job,
     needs_gpu,
     open_subject,
     warn_of_idle_limits,
 )
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.results import Built
+from shardwright.jobs.running import check_not_stopped
+from shardwright.jobs.sharing import Sharing
 from shardwright.jobs.spec import URL_OPTIONS
 from shardwright.jobs.verifying import (
     check_can_verify,
@@ -30,38 +36,60 @@ from shardwright.jobs.verifying import (
     recorded_inputs,
     verify_on_cluster,
 )
-from shardwright.options import Options, checked
+from shardwright.options import Options
 from shardwright.planning import Blueprint, Described, fingerprint
 from shardwright.planning.placement import place
 from shardwright.sources.reading import in_parallel
-from shardwright.storage import open_destination, open_store
+from shardwright.storage import Store, open_destination, open_store
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import is_verified
 
 PathOrUrl = str | os.PathLike[str]
 
 
-def build(source: PathOrUrl, dest: PathOrUrl, **options: Any) -> Manifest:
-    """Make the artifact of `source` current at `dest`, and return its manifest.
+class Rehearsal(NamedTuple):
+    """What a job knows before it needs Ray or writes anything."""
 
-    The options are those of the command line, with underscores. A running Ray is used if there
-    is one. Progress goes to the `shardwright` logger.
-    """
-    return run_job(source, dest, checked(Options, options))
+    subject: Subject
+    draft: Draft
+    store: Store
+    current: Manifest | None
+    is_unchanged: bool
+    is_verified: bool
 
 
-def run_job(source: PathOrUrl, dest: PathOrUrl, options: Options) -> Manifest:
+def run_job(
+    source: PathOrUrl,
+    dest: PathOrUrl,
+    options: Options,
+    connect: Callable[[], None] | None = None,
+    sharing: Sharing | None = None,
+) -> Built:
+    """`connect` and `sharing` are for a job that runs beside others, on their Ray."""
     with ExitStack() as resources:
-        return _Job(source, dest, options, resources).run()
+        job = _Job(source, dest, options, resources, connect, sharing)
+        before, manifest = job.current, job.run()
+        return Built(**dict(manifest), changed=manifest != before)
+
+
+def rehearse(source: PathOrUrl, dest: PathOrUrl, options: Options) -> Rehearsal:
+    return _Job(source, dest, options, ExitStack()).rehearse()
 
 
 class _Job:
     """Ray is imported and started only once a step needs it: a refusal never waits for it."""
 
     def __init__(
-        self, source: PathOrUrl, dest: PathOrUrl, options: Options, resources: ExitStack
+        self,
+        source: PathOrUrl,
+        dest: PathOrUrl,
+        options: Options,
+        resources: ExitStack,
+        connect: Callable[[], None] | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         self._options, self._resources = options, resources
+        self._connect, self._sharing = connect or self._connect_alone, sharing or Sharing()
         self._source = options.locate_input(source)
         # The manifest records the options, so even an unused one may hold no secret.
         for url in filter(None, (getattr(options, name) for name in URL_OPTIONS)):
@@ -69,37 +97,57 @@ class _Job:
         self._store = open_destination(options.locate_dest(dest))
         self._publication = Publication(self._store)
 
+    @property
+    def current(self) -> Manifest | None:
+        return self._publication.current
+
+    def rehearse(self) -> Rehearsal:
+        """With no cluster to ask, the GPU is taken to be that of the current engines."""
+        built = self.current and self.current.engines
+        draft = self._draft(lambda: built.spec.gpu if built else STAND_IN_GPU)
+        is_unchanged = self._current_if_unchanged(draft) is not None
+        passed = bool(self.current and is_verified(self.current, self._gate, self._options))
+        return Rehearsal(self._subject, draft, self._store, self.current, is_unchanged, passed)
+
     def run(self) -> Manifest:
-        draft = self._draft()
+        draft = self._draft(self._clusters_gpu)
         blueprint, spec = draft.blueprint, draft.engine_spec
+        for caveat in blueprint.output.caveats:
+            log.warning(caveat)
         if current := self._current_if_unchanged(draft):
             log.info("nothing has changed since the current artifact was made")
             return current
         spec = spec and self._with_builder(blueprint, spec)
         with Lease(self._store, "use") as lease:
-            folders = [_engines_folder(blueprint, spec)] if spec else []
+            folders = [engines_folder(blueprint, spec)] if spec else []
             self._connect()
             self._resources.enter_context(
                 metrics.counting_retries(self._source, self._store.location)
             )
-            measured = (
-                [f"calibration/{blueprint.recipe.calibration}"] if blueprint.calibration else []
-            )
+            measured = [calibration_folder(blueprint)] if blueprint.calibration else []
             lease.hold(blueprint.folder, *folders, *measured)
-            manifest = self._converted(blueprint)
+            manifest = self._converted(blueprint, lease)
             if spec:
-                manifest = self._built(manifest, spec, *folders)
+                manifest = self._built(manifest, spec, lease, *folders)
             if self._options.verify:
                 manifest = self._verified(manifest)
             self._check_source_unchanged()
             return self._published(manifest)
 
-    def _connect(self) -> None:
+    def _connect_alone(self) -> None:
         from shardwright.jobs import cluster
 
         self._resources.enter_context(cluster.connected(self._options.address))
 
-    def _draft(self) -> Draft:
+    def _clusters_gpu(self) -> Gpu:
+        self._connect()
+        from shardwright.jobs import cluster
+
+        gpu = cluster.only_gpu()
+        log.info(f"the target is the cluster's GPU, {gpu.name}")
+        return gpu
+
+    def _draft(self, default_gpu: Callable[[], Gpu]) -> Draft:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
@@ -111,16 +159,10 @@ class _Job:
         if options.verify:
             check_can_verify(subject, options)
         if gpu is None and needs_gpu(subject, options):
-            from shardwright.jobs import cluster
-
             draft_job(subject, options, STAND_IN_GPU)
-            self._connect()
-            gpu = cluster.only_gpu()
-            log.info(f"the target is the cluster's GPU, {gpu.name}")
+            gpu = default_gpu()
         draft = draft_job(subject, options, gpu)
         warn_of_idle_limits(options)
-        for caveat in draft.blueprint.output.caveats:
-            log.warning(caveat)
         return draft
 
     def _current_if_unchanged(self, draft: Draft) -> Manifest | None:
@@ -135,7 +177,7 @@ class _Job:
             version = engines.installed_version(spec) or current.engines.spec.builder_version
             spec = spec.model_copy(update={"builder_version": version})
         if spec:
-            folders.append(_engines_folder(draft.blueprint, spec))
+            folders.append(engines_folder(draft.blueprint, spec))
         is_same = folders == [record.folder for record in current.folders]
         return current if is_same and self._is_whole(current) else None
 
@@ -155,19 +197,28 @@ class _Job:
         log.info(f"engines for {spec.gpu.name} will be built by {spec.builder} {version}")
         return spec.model_copy(update={"builder_version": version})
 
-    def _converted(self, blueprint: Blueprint) -> Manifest:
-        from shardwright.jobs.converting import convert
-
-        if checkpoint := stored_checkpoint(self._store, blueprint):
+    def _converted(self, blueprint: Blueprint, lease: Lease) -> Manifest:
+        store, sharing = self._store, self._sharing
+        if checkpoint := stored_checkpoint(store, blueprint):
             log.info(f"the checkpoint is already stored, as {checkpoint.folder}")
         else:
-            self._check_before_repacking(blueprint)
+            make = partial(self._checkpoint, blueprint)
+            checkpoint = sharing.obtain(store, lease, blueprint.folder, Checkpoint, make)
+            # A copied checkpoint brings its statistics along, for later jobs at this DEST.
             if blueprint.calibration:
-                from shardwright.jobs.calibrating import calibrate
-
-                blueprint = calibrate(self._store, blueprint, self._options)
-            checkpoint = convert(self._store, blueprint, self._options)
+                sharing.gather(store, calibration_folder(blueprint))
         return blueprint.manifest(checkpoint, self._options)
+
+    def _checkpoint(self, blueprint: Blueprint) -> Checkpoint:
+        from shardwright.jobs.converting import convert
+
+        self._check_before_repacking(blueprint)
+        if blueprint.calibration:
+            from shardwright.jobs.calibrating import calibrate
+
+            with self._sharing.completing(self._store, calibration_folder(blueprint)):
+                blueprint = calibrate(self._store, blueprint, self._options)
+        return convert(self._store, blueprint, self._options)
 
     def _check_before_repacking(self, blueprint: Blueprint) -> None:
         """A plain copy is checked as it is made. New checksums would hide a source's damage."""
@@ -181,14 +232,15 @@ class _Job:
             if faults:
                 raise JobError(f"the source is damaged: {faults[0]}")
 
-    def _built(self, manifest: Manifest, spec: EngineSpec, folder: str) -> Manifest:
+    def _built(self, manifest: Manifest, spec: EngineSpec, lease: Lease, folder: str) -> Manifest:
         from shardwright.jobs.building import build_engines
 
         if built := find_record(self._store, folder, Engines):
             log.info(f"the engines are already stored, as {folder}")
         else:
             artifact = Artifact(self._store.location, manifest)
-            built = build_engines(artifact, spec, folder, self._options)
+            make = partial(build_engines, artifact, spec, folder, self._options)
+            built = self._sharing.obtain(self._store, lease, folder, Engines, make)
         return manifest.model_copy(update={"engines": built})
 
     def _verified(self, manifest: Manifest) -> Manifest:
@@ -217,8 +269,13 @@ class _Job:
         current = self._publication.current
         if current and current.holds_same_files(manifest) and not self._options.verify:
             return current
+        check_not_stopped()
         return self._publication.publish(manifest)
 
 
-def _engines_folder(blueprint: Blueprint, spec: EngineSpec) -> str:
+def calibration_folder(blueprint: Blueprint) -> str:
+    return f"calibration/{blueprint.recipe.calibration}"
+
+
+def engines_folder(blueprint: Blueprint, spec: EngineSpec) -> str:
     return f"engines/{fingerprint(engines.REVISION, blueprint.id, spec)}"

@@ -1,23 +1,27 @@
 """`plan`: what a job would write and need, from the source's headers alone."""
 
 import os
-from typing import Any
 
 from shardwright import engines
 from shardwright.artifact.manifest import EngineSpec, Limits
 from shardwright.artifact.schema import Record
 from shardwright.formats import Recipe
-from shardwright.gpus import parse_gpu
+from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.drafting import (
     STAND_IN_GPU,
+    Draft,
+    Subject,
     draft_job,
     needs_gpu,
     open_subject,
     warn_of_idle_limits,
 )
-from shardwright.options import Options, checked
+from shardwright.jobs.durations import Step, expected_seconds
+from shardwright.jobs.gpu_fit import GpuFit, gpu_fit
+from shardwright.options import Options
 from shardwright.planning import Blueprint, Described, Schedule, needs_gpu_for_layout, schedule
 from shardwright.sources.side_files import left_out
+from shardwright.storage import Location
 from shardwright.storage.store import S3_MIN_PART_BYTES
 from shardwright.verification.gate import prompt_samples
 
@@ -36,6 +40,13 @@ class EnginePlan(Record):
     limits: Limits
     memory_bytes: int
     """The predicted peak of one build."""
+
+
+class Changes(Record):
+    dest: str
+    steps: tuple[Step, ...]
+    """Empty if `build` would leave DEST as it is."""
+    reasons: tuple[str, ...]
 
 
 class Plan(Record):
@@ -66,11 +77,12 @@ class Plan(Record):
     A name that ends in a slash is a subfolder. An adapter's files have `--lora: ` before them.
     """
     caveats: tuple[str, ...]
-
-
-def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
-    """What `build` would do. The options are those of the command line, with underscores."""
-    return forecast(source, checked(Options, options))
+    changes: Changes | None
+    """What is left to do at DEST, if one is given."""
+    expected_seconds: float
+    step_seconds: dict[str, float]
+    gpu_fit: GpuFit | None
+    """None unless the GPU has a name."""
 
 
 def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
@@ -81,6 +93,18 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     stands_in = gpu is None and needs_gpu(subject, options)
     draft = draft_job(subject, options, STAND_IN_GPU if stands_in else gpu)
     warn_of_idle_limits(options)
+    return plan_of(location, subject, draft, gpu, options)
+
+
+def plan_of(
+    location: Location,
+    subject: Subject,
+    draft: Draft,
+    gpu: Gpu | None,
+    options: Options,
+    changes: Changes | None = None,
+) -> Plan:
+    stands_in = gpu is None and needs_gpu(subject, options)
     blueprint, spec = draft.blueprint, draft.engine_spec
     work = schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)
     sizes = {file.name: file.size for file in work.files}
@@ -92,13 +116,16 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
     written = {name for file in work.files for name in file.offsets}
     calibration = blueprint.calibration
+    ranks, steps = _ranks(blueprint, work), changes.steps if changes else _steps(draft, options)
+    seconds = expected_seconds(steps, subject, draft, work, options)
+    rank_bytes = [rank.write_bytes for rank in ranks]
     return Plan(
         source=location.url,
         family=blueprint.model.family,
         gpu=gpu.name if gpu else None,
         recipe=blueprint.recipe,
         checkpoint_id=None if is_open else blueprint.id,
-        ranks=_ranks(blueprint, work),
+        ranks=ranks,
         files=sizes,
         read_bytes=sum(unit.read_bytes for unit in work.units),
         write_bytes=sum(sizes.values()),
@@ -111,7 +138,22 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
         carried=tuple(copy.name for copy in blueprint.copies),
         left_out=_left_out(subject, blueprint) if isinstance(subject, Described) else {},
         caveats=blueprint.output.caveats,
+        changes=changes,
+        expected_seconds=round(sum(seconds.values()), 1),
+        step_seconds=seconds,
+        gpu_fit=gpu_fit(options.gpu or gpu.name, draft, rank_bytes, options) if gpu else None,
     )
+
+
+def _steps(draft: Draft, options: Options) -> tuple[Step, ...]:
+    """Those of a job whose DEST is empty."""
+    needed: dict[Step, object] = {
+        "calibrate": draft.blueprint.calibration,
+        "convert": True,
+        "build": draft.engine_spec,
+        "verify": options.verify,
+    }
+    return tuple(step for step, is_needed in needed.items() if is_needed)
 
 
 def _left_out(described: Described, blueprint: Blueprint) -> dict[str, str]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from shardwright.storage import Location, open_store
+from shardwright.storage import Location, Store, open_store
 
 DESCRIPTIONS = {
     "bytes_read": "Source bytes of finished units.",
@@ -17,6 +18,8 @@ DESCRIPTIONS = {
     "workers_lost": "Actors that died.",
     "step_seconds": "Time spent, by step.",
 }
+_counted: WeakKeyDictionary[Store, int] = WeakKeyDictionary()
+"""Jobs that run at once may share a store, whose retries count once."""
 
 
 def count(name: str, amount: float, step: str | None = None) -> None:
@@ -29,11 +32,14 @@ def count(name: str, amount: float, step: str | None = None) -> None:
 def counting_retries(*locations: Location) -> Iterator[None]:
     """Those of this process. Actors report theirs with their results."""
     stores = [open_store(location) for location in set(locations)]
-    before = sum(store.retries for store in stores)
+    for store in stores:
+        _counted.setdefault(store, store.retries)
     try:
         yield
     finally:
-        count("retries", sum(store.retries for store in stores) - before)
+        for store in stores:
+            before, _counted[store] = _counted[store], (retries := store.retries)
+            count("retries", retries - before)
 
 
 @cache

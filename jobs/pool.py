@@ -11,16 +11,19 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from shardwright.actors.worker import Briefing, Worker
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.jobs import cluster, metrics
+from shardwright.jobs.crew import Actor, Crew, shared_crew
 from shardwright.jobs.demand import Demand
 from shardwright.jobs.progress import log
+from shardwright.jobs.running import check_not_stopped
 from shardwright.storage import Location
 
 Item = TypeVar("Item")
-Actor = Any
 
 MOST_TRIES = 5
 """Of one call, or to start an actor while none has started."""
 WAIT_NOTICE_SECONDS = 15
+LOOK_SECONDS = 0.05
+"""Between looks for a free actor, and for a signal."""
 LOCAL_START_SECONDS = 300
 """On a job's own Ray nothing is waited for but a process's start, which is no lack of resources."""
 
@@ -28,7 +31,8 @@ LOCAL_START_SECONDS = 300
 class Pool:
     """Work starts with the first actor that is ready. The rest are demand for an autoscaler.
 
-    `locations` are the folders that the actors use. `timeout` bounds a wait with no actor at all.
+    `locations` are the folders that the actors use. `timeout` bounds a wait with no actor at all,
+    but for the time in which other jobs of the spec hold the resources.
     """
 
     def __init__(
@@ -42,11 +46,12 @@ class Pool:
         calls_in_flight: int = 1,
         locations: tuple[Location, ...] = (),
     ) -> None:
+        check_not_stopped()
         demand.check_possible()
-        options = demand.ray_options() | {"max_concurrency": calls_in_flight}
-        self._class = ray.remote(kind).options(**options)
+        self._crew = shared_crew.get() or Crew(is_shared=False)
+        self._post = self._crew.post(kind, demand, calls_in_flight)
         self._arguments, self._briefing = arguments, Briefing.of_driver(locations)
-        self._demand = demand
+        self._demand, self._fits_a_node = demand, demand.fits_a_node()
         self._timeout = timeout if cluster.can_grow() else max(timeout, LOCAL_START_SECONDS)
         self._size, self._calls_in_flight = size, calls_in_flight
         self._starting: dict[ray.ObjectRef, Actor] = {}
@@ -59,8 +64,10 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actor in (*self._starting.values(), *self._ready):
-            ray.kill(actor)
+        busy = [*self._starting.values(), *(actor for actor, _ in self._calls.values())]
+        unsound = {id(actor): actor for actor in busy}
+        sound = [actor for actor in self._ready if id(actor) not in unsound]
+        self._crew.release(self, self._post, sound, unsound.values())
 
     def call(self, method: str, item: Any = None) -> Any:
         [(_, result)] = self.map(method, [item])
@@ -70,12 +77,12 @@ class Pool:
         """Each item with the result of the actors' `method` for it, as they finish."""
         queue, tries = deque(range(len(items))), Counter[int]()
         while queue or self._calls:
-            self._resize(len(queue) + sum(index is not None for _, index in self._calls.values()))
             while queue and self._free_slots:
                 actor, due = self._free_slots.popleft(), queue.popleft()
                 tries[due] += 1
                 self._calls[actor.call.remote(method, items[due])] = actor, due
-            reference = self._next_finished()
+            in_flight = sum(index is not None for _, index in self._calls.values())
+            reference = self._next_finished(len(queue) + in_flight)
             if reference in self._starting:
                 self._admit(reference)
                 continue
@@ -98,28 +105,32 @@ class Pool:
 
     def _resize(self, calls_left: int) -> None:
         """No more actors are asked for than there is work, so no node is started for nothing."""
-        missing = min(self._size, calls_left) - len(self._ready) - len(self._starting)
-        for _ in range(missing):
-            actor = self._class.remote(*self._arguments)
-            self._starting[actor.enlist.remote(self._briefing)] = actor
-        for _ in range(min(-missing, len(self._starting))):
-            ray.kill(self._starting.popitem()[1])
+        missing = max(min(self._size, calls_left) - len(self._ready) - len(self._starting), 0)
+        for actor in self._crew.hire(self, self._post, missing, self._arguments):
+            self._starting[actor.start_over.remote(self._arguments, self._briefing)] = actor
 
-    def _next_finished(self) -> ray.ObjectRef:
-        pending = [*self._calls, *self._starting]
-        deadline = time.monotonic() + self._timeout
+    def _next_finished(self, calls_left: int) -> ray.ObjectRef:
+        since = noticed = time.monotonic()
         while True:
-            left = WAIT_NOTICE_SECONDS if self._calls else max(deadline - time.monotonic(), 0)
-            if finished := ray.wait(pending, timeout=min(left, WAIT_NOTICE_SECONDS))[0]:
+            check_not_stopped()
+            self._resize(calls_left)
+            if not (pending := [*self._calls, *self._starting]):
+                time.sleep(LOOK_SECONDS)
+            elif finished := ray.wait(pending, timeout=LOOK_SECONDS)[0]:
                 return finished[0]
             if self._calls:
                 continue
-            if time.monotonic() >= deadline:
+            now = time.monotonic()
+            if self._crew.is_busy_for_others(self) and self._fits_a_node:
+                since = now
+            if now - since >= self._timeout:
                 raise JobError(
                     f"no worker came within {self._timeout:g} s: {self._demand.unmet()}. Add or "
                     "free such a node, or raise --timeout"
                 )
-            log.info(f"waiting for a worker to {self._demand.purpose}, with {self._demand}")
+            if now - noticed >= WAIT_NOTICE_SECONDS:
+                noticed, self._fits_a_node = now, self._demand.fits_a_node()
+                log.info(f"waiting for a worker to {self._demand.purpose}, with {self._demand}")
 
     def _admit(self, reference: ray.ObjectRef) -> None:
         actor = self._starting[reference]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shardwright.jobs import metrics
+from shardwright.jobs.running import check_not_stopped, running
 from shardwright.jobs.wording import duration_text, size_text
 from shardwright.redaction import redacted
 
@@ -23,8 +24,14 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
     return True
 
 
+def _name_the_job(record: logging.LogRecord) -> bool:
+    record.job = getattr(record, "job", None) or running.get()
+    return True
+
+
 log = logging.getLogger("shardwright")
 log.addFilter(_hide_secrets)
+log.addFilter(_name_the_job)
 
 
 @contextmanager
@@ -33,16 +40,20 @@ def step(name: str, total_bytes: int = 0, done_bytes: int = 0) -> Iterator[Calla
 
     Every advance is logged at DEBUG, for a live display, and one every few seconds at INFO.
     """
-    started = last_line = time.monotonic()
+    check_not_stopped()
+    job, started = running.get(), time.monotonic()
+    last_line = started
     done, counting = done_bytes, threading.Lock()
 
     def report(level: int, event: str, text: str) -> None:
         seconds = round(time.monotonic() - started, 3)
         fields = {"step": name, "done_bytes": done, "total_bytes": total_bytes, "seconds": seconds}
-        log.log(level, f"{name}: {text}", extra={"fields": {"event": event} | fields})
+        log.log(level, f"{name}: {text}", extra={"fields": {"event": event} | fields, "job": job})
 
     def advance(size: int) -> None:
         nonlocal done, last_line
+        if job and job.stopping.is_set():
+            raise KeyboardInterrupt
         with counting:
             done, now = done + size, time.monotonic()
             rate = (done - done_bytes) / (now - started)

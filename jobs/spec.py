@@ -2,18 +2,26 @@
 
 import json
 import re
-from collections.abc import ValuesView
+from collections.abc import Mapping, ValuesView
+from functools import cache
+from itertools import product
+from math import prod
 from typing import Any
 
 import yaml
 from pydantic import ConfigDict
 
 from shardwright.errors import InputError
+from shardwright.jobs.globs import is_pattern, matching_folders
+from shardwright.jobs.placeholders import filled
 from shardwright.options import Options, Url, checked
 from shardwright.sources.documents import read_document
 from shardwright.sources.folder import find_file
 from shardwright.storage import Location
 from shardwright.storage.locations import place_of
+
+Choices = dict[str, list[Any]]
+"""For each setting, the values that jobs take."""
 
 MAX_BYTES = 1 << 20
 MAX_JOBS = 1000
@@ -26,6 +34,7 @@ _SLIPS = {
     rb":\xc2\xa0": "A colon is followed by a no-break space; type a plain one",
     rb"(?m)^[ \t]*//": "Neither YAML nor JSON has // comments",
     rb"(?m)^```": "Remove the lines of backticks",
+    rb"(?m)dest: +(\{|\S*\{\w+\}.*\} *\r?$)": "Put a dest that has placeholders in quotes",
 }
 """What people do to a spec, where the parser's message does not name it."""
 
@@ -36,9 +45,9 @@ class Job(Options):
     model_config = ConfigDict(title="Shardwright job")
 
     source: Url
-    """A folder or URL of the checkpoint, or of an artifact."""
+    """A folder or URL of the checkpoint, or of an artifact. With *, a job for each match."""
     dest: Url
-    """A folder or s3:// URL for the artifact."""
+    """A folder or s3:// URL for the artifact. It may have {name}, and options such as {gpu}."""
 
     @property
     def options(self) -> Options:
@@ -52,50 +61,120 @@ def read_spec(location: Location) -> bytes:
 
 
 def parse_spec(document: bytes, overrides: dict[str, Any]) -> list[Job]:
+    return jobs_in(_load(document), overrides)
+
+
+def jobs_in(spec: Any, overrides: dict[str, Any]) -> list[Job]:
     """Settings beside `jobs` are shared by them. `overrides` come from the command line."""
-    shared = _settings(_load(document), "the spec")
+    shared = _settings(spec, "the spec")
     entries = shared.pop("jobs", [{}])
-    if not isinstance(entries, list) or not 1 <= len(entries) <= MAX_JOBS:
+    if not isinstance(entries, list | tuple) or not 1 <= len(entries) <= MAX_JOBS:
         raise InputError(f"the spec's `jobs` should be a list of 1 to {MAX_JOBS} jobs")
-    jobs, destinations = [], set()
+    common, roster = _choices(shared, "the spec"), Roster()
     for number, entry in enumerate(entries, start=1):
         subject = f"job {number} of the spec" if len(entries) > 1 else "the spec"
-        settings = shared | _settings(entry, subject) | overrides
+        own = _choices(_settings(entry, subject), subject)
+        choices = common | own | {name: [value] for name, value in overrides.items()}
         try:
-            job = checked(Job, settings)
-            job.locate_input(job.source)
-            dest = job.locate_dest(job.dest)
+            roster.add(choices)
         except InputError as error:
             raise InputError(f"{subject}: {error}") from None
-        if place_of(dest) in destinations:
+    return roster.jobs
+
+
+class Roster:
+    """Jobs with their sources found and their placeholders filled, each with a DEST of its own."""
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        self._dests: dict[str, Location] = {}
+
+    def add(self, choices: Choices) -> None:
+        """A job for each combination. The last setting changes fastest."""
+        self._check_room(prod(map(len, choices.values())))
+        sources_of, found = cache(self._sources), []
+        for values in product(*choices.values()):
+            job = checked(Job, dict(zip(choices, values, strict=True)))
+            location = job.locate_input(job.source)
+            matches = sources_of(location)
+            for source in matches or [location.url]:
+                urls = {"dest": filled(job.dest, source, job.options)}
+                urls |= {"source": source} if matches else {}
+                found.append((job.model_copy(update=urls), bool(matches)))
+            self._check_room(len(found))
+        writers = {place_of(job.locate_dest(job.dest)): job for job, _ in found}
+        for job, is_match in found:
+            # Otherwise a DEST beside its source would be the next run's source too.
+            if not is_match or writers.get(place_of(job.locate_input(job.source)), job) is job:
+                self._admit(job)
+
+    def _sources(self, location: Location) -> list[str]:
+        if is_pattern(location) and place_of(location) not in self._dests:
+            return matching_folders(location, self._dests.values())
+        return []
+
+    def _check_room(self, count: int) -> None:
+        if len(self.jobs) + count > MAX_JOBS:
+            raise InputError(f"that makes more than the limit of {MAX_JOBS:,} jobs")
+
+    def _admit(self, job: Job) -> None:
+        dest = job.locate_dest(job.dest)
+        if place_of(dest) in self._dests:
             raise InputError(
-                f"{subject} would replace an earlier job's artifact at {dest.url}; "
-                "give each job its own dest"
+                f"it would replace an earlier job's artifact at {dest.url}; give each job its own "
+                "dest, with placeholders such as {name} and {gpu} for whatever differs"
             )
-        destinations.add(place_of(dest))
-        jobs.append(job)
-    return jobs
+        self._dests[place_of(dest)] = dest
+        self.jobs.append(job)
 
 
 def spec_schema() -> dict[str, Any]:
     job = Job.model_json_schema()
     del job["required"]
+    axes = {
+        name: {"type": "array", "items": {"$ref": f"#/properties/{name}"}, "minItems": 1}
+        for name in job["properties"]
+    }
+    matrix = {
+        "description": "A job for each combination of these settings' values.",
+        "type": "object",
+        "properties": axes,
+        "additionalProperties": False,
+    }
+    job["properties"]["matrix"] = {"$ref": "#/$defs/Matrix"}
     jobs = {"type": "array", "items": {"$ref": "#/$defs/Job"}, "minItems": 1, "maxItems": MAX_JOBS}
     return job | {
         "title": "Shardwright job spec",
         "description": "One job, or `jobs` and the settings that they share.",
         "properties": job["properties"] | {"jobs": jobs},
-        "$defs": job.pop("$defs", {}) | {"Job": job},
+        "$defs": job.pop("$defs", {}) | {"Job": job, "Matrix": matrix},
     }
 
 
-def _settings(value: Any, subject: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{subject} should be a mapping, such as `source: …` and `dest: …`")
+def _settings(value: Any, subject: str, example: str = "source: …") -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{subject} should be a mapping, such as `{example}`")
     settings = {str(key).lower().replace("-", "_"): item for key, item in value.items()}
     if len(settings) < len(value):
         raise InputError(f"{subject} gives one option in two spellings; keep one")
     return settings
+
+
+def _choices(settings: dict[str, Any], subject: str) -> Choices:
+    """A plain setting is an axis with one value."""
+    matrix = _settings(settings.pop("matrix", {}), f"the matrix of {subject}", "gpu: [L40S, H100]")
+    choices = {name: [value] for name, value in settings.items()}
+    for name, values in matrix.items():
+        if name in settings:
+            raise InputError(f"{subject} gives {name!r:.80} in its matrix and beside it; keep one")
+        if not isinstance(values, list | tuple) or not values:
+            raise InputError(f"the matrix's {name!r:.80} should be a list of one value or more")
+        if name in ("include", "exclude") and any(isinstance(value, Mapping) for value in values):
+            raise InputError(
+                f"a matrix cannot {name} combinations; give `jobs`, each with a matrix of its own"
+            )
+        choices[name] = list(values)
+    return choices
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]

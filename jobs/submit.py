@@ -1,5 +1,6 @@
 """`submit`: a build through Ray's Jobs API, run by this very code on the cluster."""
 
+import json
 import logging
 import os
 import secrets
@@ -13,13 +14,15 @@ from typing import Any
 
 import yaml
 
-from shardwright.errors import InputError, JobError
-from shardwright.jobs.commands import jobs_of
+from shardwright.errors import InputError, JobError, ShardwrightError
+from shardwright.jobs.commands import Json, jobs_of
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.flags import Flags
+from shardwright.jobs.placeholders import escaped
 from shardwright.jobs.progress import log
+from shardwright.jobs.relay import Relay
+from shardwright.jobs.results import urls_of
 from shardwright.jobs.spec import URL_OPTIONS, Job
-from shardwright.jobs.wording import printable
 from shardwright.options import Options
 from shardwright.storage.locations import checked_endpoint, scheme_of
 
@@ -44,12 +47,13 @@ def submit(
     options: Flags = None,
     log_format: LogFormat = "text",
     no_wait: bool = False,
+    as_json: Json = False,
 ) -> int:
     """Run build on a Ray cluster, show its log, and exit with its status.
 
     Here --address is the Jobs API: by default RAY_ADDRESS, or 127.0.0.1:8265.
     The token comes from RAY_AUTH_TOKEN or ~/.ray/auth_token.
-    No other credential is sent: the cluster uses its own.
+    No other credential is sent, but for --notify's URL: the cluster uses its own.
 
     Parameters
     ----------
@@ -63,9 +67,29 @@ def submit(
         How to write the log on stderr.
     no_wait
         Print the job's id, and leave it running.
+    as_json
+        Print a line of JSON for each job, as it ends.
     """
     show_log(log_format)
     jobs = jobs_of(source, dest, spec, options or Options())
+    if len(jobs) == 1:
+        show_log(log_format, only_job=urls_of(jobs[0])[1])
+    relay = Relay(jobs, log_format, as_json)
+    try:
+        job_id, status = _submit(jobs, relay, no_wait)
+    except ShardwrightError as error:
+        relay.give_up(error)
+        raise
+    if no_wait:
+        print(json.dumps({"job_id": job_id}) if as_json else job_id)
+    else:
+        kind = InputError if status == 2 else JobError
+        relay.give_up(kind(f"{job_id} ended with status {status} and no result; see its log"))
+    return status
+
+
+def _submit(jobs: list[Job], relay: Relay, no_wait: bool) -> tuple[str, int]:
+    """Returns Ray's id of the job, and the exit status."""
     address = _address_of(jobs)
     settings = [_settings_for_cluster(job) for job in jobs]
     _explain_paths(settings)
@@ -78,14 +102,13 @@ def submit(
     )
     try:
         with _explained(address, f"the cluster at {address} did not take the job"):
-            _send(client, job_id, settings, log_format)
+            _send(client, job_id, settings, relay.flags)
         fields = {"event": "submitted", "job_id": job_id, "address": address}
         log.info(f"submitted {job_id} to {address}", extra={"fields": fields})
         if no_wait:
-            print(job_id)
-            return 0
+            return job_id, 0
         with _explained(address, f"lost touch with {job_id}, which may still run", ways_on):
-            return _follow(client, job_id)
+            return job_id, _follow(client, job_id, relay)
     except KeyboardInterrupt:
         raise JobError(f"no longer watching {job_id}, which goes on. {ways_on}") from None
 
@@ -149,7 +172,7 @@ def _connect(address: str) -> Client:
     return BoundedClient(address)
 
 
-def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], log_format: LogFormat) -> None:
+def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], flags: str) -> None:
     """The options travel as a spec, so no text of the user's reaches the cluster's shell."""
     with tempfile.TemporaryDirectory() as scratch:
         # Apart from the spec, so that Ray keeps one copy, and its compiled kernels, for all jobs.
@@ -164,21 +187,23 @@ def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], log_format: L
                     job[name] = copies.setdefault(path, f"{len(copies)}-{Path(path).name}")
         for path, name in copies.items():
             shutil.copyfile(path, folder / name)
-        (folder / SPEC_NAME).write_text(yaml.safe_dump({"jobs": jobs}))
+        entries = [job | {"dest": escaped(job["dest"])} for job in jobs]
+        (folder / SPEC_NAME).write_text(yaml.safe_dump({"jobs": entries}))
         client.submit_job(
             submission_id=job_id,
-            entrypoint=f"python -m shardwright build --spec {SPEC_NAME} --log-format {log_format}",
+            entrypoint=f"python -m shardwright build --spec {SPEC_NAME} {flags}",
             runtime_env={"working_dir": str(folder), "py_modules": [str(package)]},
             metadata={"dest": " ".join(job["dest"] for job in jobs)},
         )
 
 
-def _follow(client: Client, job_id: str) -> int:
+def _follow(client: Client, job_id: str, relay: Relay) -> int:
     import asyncio
 
     async def relay_log() -> None:
         async for text in client.tail_job_logs(job_id):
-            print(printable(text), end="", file=sys.stderr, flush=True)
+            relay.feed(text)
+        relay.flush()
 
     asyncio.run(relay_log())
     job = client.get_job_info(job_id)

@@ -9,8 +9,7 @@ from shardwright.version import __version__
 
 if TYPE_CHECKING:
     from shardwright import kernels
-    from shardwright.jobs.driver import build
-    from shardwright.jobs.forecast import plan
+    from shardwright.jobs.api import build, build_spec, plan, plan_spec
     from shardwright.jobs.runners import load_engines
     from shardwright.runtime import load
 
@@ -19,10 +18,12 @@ __all__ = [
     "JobError",
     "__version__",
     "build",
+    "build_spec",
     "kernels",
     "load",
     "load_engines",
     "plan",
+    "plan_spec",
 ]
 
 # Drivers, actors and callers of the API all come through here before they load a dependency.
@@ -30,8 +31,10 @@ telemetry.turn_off()
 
 # Imported on first use, so that the kernels need nothing but NumPy, and `plan` no Ray.
 _HOMES = {
-    "build": "jobs.driver",
-    "plan": "jobs.forecast",
+    "build": "jobs.api",
+    "build_spec": "jobs.api",
+    "plan": "jobs.api",
+    "plan_spec": "jobs.api",
     "load": "runtime",
     "load_engines": "jobs.runners",
 }

@@ -31,6 +31,21 @@ SM_BY_NAME = {
     "RTXPRO6000": 120,
     "GB10": 121,
 }
+_NAMES_BY_GB = {
+    16: ("V100", "T4"),
+    24: ("A30", "A10", "A10G", "RTX3090", "L4", "RTX4090"),
+    32: ("RTX5090",),
+    40: ("A100",),
+    48: ("A40", "L20", "L40", "L40S"),
+    80: ("H100",),
+    96: ("H20", "GH200", "RTXPRO6000"),
+    128: ("GB10",),
+    141: ("H200",),
+    180: ("B200",),
+    186: ("GB200",),
+    270: ("B300", "GB300"),
+}
+"""Memory as NVIDIA states it. A GPU that comes in several sizes has its smallest."""
 _OTHER_RAY_NAMES = {
     "RTX3090": "GeForce-RTX-3090",
     "RTX4090": "GeForce-RTX-4090",
@@ -63,6 +78,14 @@ def find_gpu(text: str) -> Gpu | None:
             return Gpu(f"sm{sm}", sm)
     runs = ("".join(words[i : i + n]) for n in (3, 2, 1) for i in range(len(words)))
     return next((Gpu(run, SM_BY_NAME[run]) for run in runs if run in SM_BY_NAME), None)
+
+
+def memory_bytes(text: str) -> int | None:
+    """Of the GPU that `text` names. It may say the size, as `A100-80GB` does."""
+    name, stated = parse_gpu(text).name, re.search(r"\b(\d{2,3}) ?GB?\b", text.upper())
+    usual = (gb for gb, names in _NAMES_BY_GB.items() if name in names)
+    gb = int(stated[1]) if stated else next(usual, None)
+    return gb and gb * 10**9
 
 
 def parse_gpu(text: str) -> Gpu:

@@ -29,7 +29,7 @@ Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", 
 HOW_TO_RUN = {
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
-    *("sse", "sse_kms_key_id"),
+    *("sse", "sse_kms_key_id", "notify"),
 }
 """The options that leave no mark on the artifact."""
 ENGINE_LIMITS = {
@@ -55,6 +55,17 @@ def _release_text(text: str) -> str:
     if not re.fullmatch(r"v?\d+\.\d+(\.\w+)*", text):
         raise ValueError("it should be a release such as 1.2 or 0.14.0")
     return text.removeprefix("v")
+
+
+def _webhook(value: Any) -> Any:
+    """This raises InputError itself, since a ValueError's refusal would quote the URL."""
+    url = value.strip() if isinstance(value, str) else ""
+    if value is not None and not re.fullmatch(r"(?i)https?://(?![/?#])[!-~]+", url):
+        raise InputError(
+            "--notify should be an http:// or https:// URL, with any space or accent "
+            "percent-encoded (it is not shown, since it is a secret)"
+        )
+    return url or None
 
 
 def _words(value: Any) -> Any:
@@ -189,6 +200,8 @@ class Options(BaseModel):
     """The Ray cluster to use. By default RAY_ADDRESS, or else a local one started for the job."""
     timeout: Annotated[float, Field(gt=0)] = 900
     """Seconds to wait for the cluster's resources."""
+    notify: Annotated[str | None, BeforeValidator(_webhook)] = Field(default=None, repr=False)
+    """A webhook that is posted each job's result, as JSON. The URL is kept secret."""
 
     source_endpoint: Given | None = None
     """The S3 endpoint of what the job reads. By default AWS_ENDPOINT_URL, or AWS."""

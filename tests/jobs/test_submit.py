@@ -21,6 +21,7 @@ import requests
 
 from shardwright.artifact import open_artifact
 from shardwright.jobs.cli import run
+from shardwright.jobs.placeholders import escaped
 from tests.support.cluster import SYSTEM_CONFIG, command, shardwright
 from tests.support.s3 import free_port
 from tests.support.synthetic import write_llama
@@ -96,17 +97,22 @@ def job_id_in(text):
 
 
 def test_a_spec_and_its_config_travel_but_no_secret_does(head, source, bucket, tmp_path):
-    dest = f"{bucket.url}/it's $(exit 7); `x` > é"
+    dest = f"{bucket.url}/it's $(exit 7); `x` > é{{a}}"
     (tmp_path / "fix.json").write_text('{"max_position_embeddings": 77}')
-    spec = {"source": source, "dest": dest, "config": "fix.json", "builder": "none"}
+    spec = {"source": source, "dest": escaped(dest), "config": "fix.json", "builder": "none"}
     (tmp_path / "job.json").write_text(json.dumps(spec))
     options = ["--spec", "job.json", "--tp", 2, "--log-format", "json", "--address", head.address]
     # Ray's own client would let the variable override the flag.
     variables = SUBMITTER | {"RAY_ADDRESS": f"http://127.0.0.1:{free_port()}"}
+    options += ["--json", "--notify", "http://127.0.0.1:1/hush"]
     done = shardwright("submit", *options, env=variables, cwd=tmp_path)
 
-    events = [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")]
-    assert (events[0]["event"], events[-1]["event"]) == ("submitted", "ready")
+    events = [json.loads(line) for line in done.stderr.splitlines()]
+    assert (events[0]["event"], events[-2]["event"]) == ("submitted", "ready")
+    assert "the webhook did not take the result" in events[-1]["message"]
+    assert {event["job"] for event in events} == {dest}
+    result = json.loads(done.stdout)
+    assert (result["dest"], result["status"]) == (dest, "built")
     manifest = open_artifact(dest).manifest
     assert manifest.checkpoint.recipe.split.tp == 2
     config = json.loads(
@@ -114,7 +120,7 @@ def test_a_spec_and_its_config_travel_but_no_secret_does(head, source, bucket, t
     )
     assert config["max_position_embeddings"] == 77
     record = head.get(f"/api/jobs/{events[0]['job_id']}").text
-    assert not any(secret in record + done.stderr for secret in SUBMITTER.values())
+    assert not any(secret in record + done.stderr for secret in (*SUBMITTER.values(), "hush"))
 
 
 def test_a_refusal_stays_exit_2_and_a_local_path_is_explained(head, tmp_path):
