@@ -93,7 +93,7 @@ class _Connection:
 
 
 class _Fleet:
-    """The jobs' threads send it errands, so that only one thread touches its state."""
+    """The jobs' threads send it errands, so that one thread starts Ray and reports results."""
 
     def __init__(self, jobs: Sequence[Job], report: Report, notifier: Notifier) -> None:
         self._jobs, self._report, self._notifier = jobs, report, notifier
@@ -101,6 +101,7 @@ class _Fleet:
         self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._threads: dict[int, threading.Thread] = {}
+        self._ended: dict[int, Result] = {}
         self._results: dict[int, Result] = {}
 
     def run(self) -> list[Result]:
@@ -146,6 +147,7 @@ class _Fleet:
                 return
             log.error(str(error), exc_info=not isinstance(error, ShardwrightError))
             result = Result.of_failure(job, error)
+        self._ended[index] = result
         self._errands.put(partial(copy_context().run, self._finish, index, result))
 
     def _check_inputs_were_made(self, index: int) -> None:
@@ -180,4 +182,5 @@ class _Fleet:
             thread.join(max(deadline - time.monotonic(), 0))
         for index, job in enumerate(self._jobs):
             if index not in self._results:
-                self._finish(index, Result.of_failure(job, JobError(STOPPED)))
+                stopped = Result.of_failure(job, JobError(STOPPED))
+                self._finish(index, self._ended.get(index, stopped))

@@ -92,18 +92,21 @@ class Roster:
     def add(self, choices: Choices) -> None:
         """A job for each combination. The last setting changes fastest."""
         self._check_room(prod(map(len, choices.values())))
-        sources_of, found = cache(self._sources), []
-        for values in product(*choices.values()):
-            job = checked(Job, dict(zip(choices, values, strict=True)))
+        sources_of, found = cache(self._sources), {}
+        for picks in product(*map(enumerate, choices.values())):
+            job = checked(Job, {n: value for n, (_, value) in zip(choices, picks, strict=True)})
             location = job.locate_input(job.source)
             matches = sources_of(location)
-            for source in matches or [location.url]:
+            for number, source in enumerate(matches or [location.url]):
                 urls = {"dest": filled(job.dest, source, job.options)}
                 urls |= {"source": source} if matches else {}
-                found.append((job.model_copy(update=urls), bool(matches)))
+                # The matches stand where their pattern does.
+                named = zip(choices, picks, strict=True)
+                order = tuple((at, number * (name == "source")) for name, (at, _) in named)
+                found[order] = job.model_copy(update=urls), bool(matches)
             self._check_room(len(found))
-        writers = {place_of(job.locate_dest(job.dest)): job for job, _ in found}
-        for job, is_match in found:
+        writers = {place_of(job.locate_dest(job.dest)): job for job, _ in found.values()}
+        for job, is_match in map(found.__getitem__, sorted(found)):
             # Otherwise a DEST beside its source would be the next run's source too.
             if not is_match or writers.get(place_of(job.locate_input(job.source)), job) is job:
                 self._admit(job)

@@ -167,6 +167,7 @@ def _connect(address: str) -> Client:
 
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     logging.getLogger("ray").setLevel(logging.ERROR)
+    logging.getLogger("ray").handlers = list(log.handlers)
     # Ray's client prefers the environment to the address that it is given.
     os.environ[ADDRESS_VARIABLES[0]] = address
     return BoundedClient(address)

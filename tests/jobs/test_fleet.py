@@ -2,23 +2,21 @@
 
 import inspect
 import json
-import os
 import signal
 import subprocess
 import threading
-import time
 
 import pytest
 import ray
 
 import shardwright as api
-from shardwright.actors.worker import Worker
 from shardwright.artifact import open_artifact
 from shardwright.jobs import cluster
 from shardwright.jobs.crew import Crew, shared_crew
 from shardwright.jobs.demand import Demand
 from shardwright.jobs.pool import Pool
 from tests.faults.rig import wait_until
+from tests.jobs.sleepers import Other, Sleeper
 from tests.quantization.support import write_ids
 from tests.support.cluster import command, running_cluster, shardwright
 from tests.support.local import convert_locally
@@ -105,19 +103,6 @@ def test_build_returns_the_manifest_and_whether_it_is_new(one_cpu, llama, tmp_pa
     assert open_artifact(tmp_path).manifest == second
     assert first.model_dump_json(indent=1) == (tmp_path / "manifest.json").read_text()
     assert inspect.signature(api.build).parameters["tp"].default == 1
-
-
-class Sleeper(Worker):
-    def __init__(self, name):
-        self._name = name
-
-    def sleep(self, seconds):
-        time.sleep(seconds)
-        return self._name, os.getpid()
-
-
-class Other(Sleeper):
-    pass
 
 
 def test_actors_pass_between_pools_and_make_way_for_other_kinds(one_cpu):

@@ -107,6 +107,7 @@ def test_a_spec_and_its_config_travel_but_no_secret_does(head, source, bucket, t
     options += ["--json", "--notify", "http://127.0.0.1:1/hush"]
     done = shardwright("submit", *options, env=variables, cwd=tmp_path)
 
+    assert all(line.startswith("{") for line in done.stderr.splitlines()), done.stderr
     events = [json.loads(line) for line in done.stderr.splitlines()]
     assert (events[0]["event"], events[-2]["event"]) == ("submitted", "ready")
     assert "the webhook did not take the result" in events[-1]["message"]
