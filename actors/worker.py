@@ -37,6 +37,9 @@ class Worker:
     def prepare(self) -> None:
         """Check and load what the work needs. An error here fails the job."""
 
+    def ping(self) -> None:
+        """Returns once the actor has started, and fails if it has died."""
+
     def start_over(self, arguments: tuple[Any, ...], briefing: Briefing) -> None:
         """The actor may have served another job, of which it keeps only the loaded libraries."""
         vars(self).clear()

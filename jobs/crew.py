@@ -87,7 +87,7 @@ class Crew:
                 options = post.demand.ray_options() | {"max_concurrency": post.calls_in_flight}
                 kind = ray.remote(post.kind).options(**options)
                 for actor in (kind.remote(*arguments) for _ in range(missing)):
-                    reserve.starting[actor.__ray_ready__.remote()] = actor
+                    reserve.starting[actor.ping.remote()] = actor
             return hired
 
     def release(

@@ -161,7 +161,7 @@ class Pool:
         """A node takes many actors with it, and an item must not use up its tries on the dead."""
         while self._free_slots:
             actor = self._free_slots.popleft()
-            self._calls[actor.__ray_ready__.remote()] = actor, None
+            self._calls[actor.ping.remote()] = actor, None
 
     def _kept_dying(self, lost: "_LostError") -> JobError:
         return JobError(

@@ -109,8 +109,9 @@ def test_a_spec_and_its_config_travel_but_no_secret_does(head, source, bucket, t
 
     assert all(line.startswith("{") for line in done.stderr.splitlines()), done.stderr
     events = [json.loads(line) for line in done.stderr.splitlines()]
-    assert (events[0]["event"], events[-2]["event"]) == ("submitted", "ready")
-    assert "the webhook did not take the result" in events[-1]["message"]
+    kinds = [event["event"] for event in events if event["event"] != "message"]
+    assert (kinds[0], kinds[-1]) == ("submitted", "ready")
+    assert "the webhook did not take the result" in done.stderr
     assert {event["job"] for event in events} == {dest}
     result = json.loads(done.stdout)
     assert (result["dest"], result["status"]) == (dest, "built")
@@ -120,7 +121,7 @@ def test_a_spec_and_its_config_travel_but_no_secret_does(head, source, bucket, t
         bucket.get(f"{dest.split('/', 3)[3]}/{manifest.checkpoint.folder}/config.json")
     )
     assert config["max_position_embeddings"] == 77
-    record = head.get(f"/api/jobs/{events[0]['job_id']}").text
+    record = head.get(f"/api/jobs/{job_id_in(done.stderr)}").text
     assert not any(secret in record + done.stderr for secret in (*SUBMITTER.values(), "hush"))
 
 
