@@ -5,6 +5,7 @@ claim can finish it, so the claimant's death loses nothing.
 """
 
 import mmap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -47,7 +48,12 @@ def find_claimed(store: Store, name: str) -> Claim | None:
 
 def store_once(store: Store, name: str, path: Path) -> Claim:
     """The claim that stands, which may be for another job's bytes."""
-    own = _upload(store, name, path)
+    return claim_once(store, name, lambda: _upload(store, name, path))
+
+
+def claim_once(store: Store, name: str, upload: Callable[[], Claim]) -> Claim:
+    """The same, for bytes that `upload` sends, leaving the upload unfinished."""
+    own = upload()
     while True:
         record = store.read_latest(record_name(name))
         if standing := _honour(store, record):
@@ -55,7 +61,7 @@ def store_once(store: Store, name: str, path: Path) -> Claim:
                 store.abort_upload(own.upload)
             return standing
         if not store.upload_exists(own.upload):
-            own = _upload(store, name, path)
+            own = upload()
         previous = record[0] if record else None
         with suppress(WriteConflictError):
             store.replace(record_name(name), own.model_dump_json().encode(), previous)

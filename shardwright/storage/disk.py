@@ -12,6 +12,7 @@ from stat import S_ISREG
 
 from shardwright.errors import InputError, JobError
 from shardwright.storage.checksums import crc32
+from shardwright.storage.copiers import Copier, DiskCopier
 from shardwright.storage.local_files import (
     explained,
     locked,
@@ -148,6 +149,11 @@ class DiskStore(Store):
             raise InputError(f"cannot write to {self._root}: {nearest} is a file, not a folder")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"cannot write to {self._root}: {nearest} is read-only for this user")
+
+    def copiers(self, source: Store, file: File) -> list[Copier]:
+        if not isinstance(source, DiskStore):
+            return []
+        return [DiskCopier(source, file, self, source._path(file.name), self._temporary)]
 
     def _path(self, name: str) -> Path:
         return self._root / checked_name(name)

@@ -11,9 +11,11 @@ from botocore.exceptions import ClientError
 
 from shardwright.errors import JobError
 from shardwright.storage.checksums import combine_crc32, crc32
-from shardwright.storage.locations import checked_name, folder_prefix
+from shardwright.storage.copiers import Copier
+from shardwright.storage.locations import checked_name, folder_prefix, place_of
 from shardwright.storage.retries import PassingFault
 from shardwright.storage.s3_client import S3Client, error_code
+from shardwright.storage.s3_copiers import PlainS3Copier, S3Copier
 from shardwright.storage.store import (
     S3_MIN_PART_BYTES,
     File,
@@ -223,6 +225,12 @@ class S3Store(Store):
             lambda s3: s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1),
         )
 
+    def copiers(self, source: Store, file: File) -> list[Copier]:
+        if not isinstance(source, S3Store) or _server(source.location) != _server(self.location):
+            return []
+        reach = self._client, source._object(file.name), self._object, self._encryption
+        return [kind(source, file, self, *reach) for kind in (S3Copier, PlainS3Copier)]
+
     def _renew_etags(self, s3: Any, upload: Upload, listed: list[dict[str, Any]]) -> bool:
         """Under encryption the same bytes, sent again, get another ETag. Whether any had."""
         by_content = {(part["PartNumber"], part["ChecksumCRC32"]): part for part in listed}
@@ -308,6 +316,10 @@ class _BufferReader(io.RawIOBase):
 def _body(data: memoryview) -> bytes | _BufferReader:
     # A file costs a round trip for "Expect: 100-continue", which a small body is not worth.
     return _BufferReader(data) if len(data) > 1 << 16 else bytes(data)
+
+
+def _server(location: Location) -> str:
+    return place_of(location).partition(" ")[0]
 
 
 def _file(name: str, size: int, entry: Mapping[str, Any]) -> File:

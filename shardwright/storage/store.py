@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shardwright.errors import InputError, JobError
+
+if TYPE_CHECKING:
+    from shardwright.storage.copiers import Copier
 
 S3_MIN_PART_BYTES = 5 << 20
 MAX_PARTS = 10_000
@@ -158,6 +162,10 @@ class Store(ABC):
     @abstractmethod
     def check_writable(self) -> None:
         """Raise InputError for whatever shows, without writing, that writes would fail."""
+
+    def copiers(self, source: "Store", file: File) -> "list[Copier]":
+        """The ways to copy that file here without passing it through this process, best first."""
+        return []
 
     def url_of(self, name: str) -> str:
         return f"{self.location.url.rstrip('/')}/{name}" if name else self.location.url
