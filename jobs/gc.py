@@ -3,8 +3,9 @@
 from shardwright.artifact.garbage import collect
 from shardwright.artifact.leases import EXPIRE_SECONDS
 from shardwright.errors import InputError
+from shardwright.jobs.reach import Reach, options_of
 from shardwright.jobs.wording import printable, size_text
-from shardwright.storage import locate, open_destination
+from shardwright.storage import open_destination
 
 
 def gc(
@@ -14,31 +15,26 @@ def gc(
     keep: int = 3,
     dry_run: bool = False,
     grace: int = EXPIRE_SECONDS,
-    sse: str | None = None,
-    sse_kms_key_id: str | None = None,
+    reach: Reach = None,
 ) -> None:
     """Remove old artifacts, and what stopped jobs have left.
 
-    The current artifact, a running job's files and files that are not Shardwright's always stay.
+    The current artifact, pinned ones, a running job's files and others' files always stay.
 
     Parameters
     ----------
     dest
         The artifact's folder or s3:// URL.
     keep
-        How many of the latest artifacts to keep, the current one included.
+        How many artifacts to keep: the current one, the previous good one, then the latest.
     dry_run
         List what would be removed, and remove nothing.
     grace
         Seconds of silence after which a job counts as dead. A running job reports every 30.
-    sse
-        Server-side encryption for the lease that gc writes while it works.
-    sse_kms_key_id
-        The KMS key for that encryption.
     """
     if keep < 1:
         raise InputError("--keep must be at least 1, since the current artifact always stays")
-    store = open_destination(locate(dest, sse=sse, sse_kms_key_id=sse_kms_key_id))
+    store = open_destination(options_of(reach).locate_dest(dest))
     garbage = collect(store, keep, grace, dry_run)
     remove, abort = ("would remove", "would abort") if dry_run else ("removed", "aborted")
     for file in garbage.files:

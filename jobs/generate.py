@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from shardwright.artifact import open_artifact
+from shardwright.jobs.reach import Reach, options_of
 from shardwright.jobs.wording import printable
+from shardwright.storage import Location
 
 Text = Parameter(allow_leading_hyphen=True)
 
@@ -26,6 +29,7 @@ def generate(
     backend: Literal["cpu", "tensorrt"] = "cpu",
     address: str | None = None,
     timeout: float = 900,
+    reach: Reach = None,
 ) -> None:
     """Continue a prompt with a published model, and print the continuation.
 
@@ -60,7 +64,7 @@ def generate(
     timeout
         With --backend tensorrt: seconds to wait for the GPUs.
     """
-    with _loaded(dest, backend, address, timeout) as model:
+    with _loaded(options_of(reach).locate_dest(dest), backend, address, timeout) as model:
         text = model.generate(
             prompt,
             max_new_tokens=max_new_tokens,
@@ -77,7 +81,7 @@ def generate(
 
 
 def _loaded(
-    dest: str, backend: str, address: str | None, timeout: float
+    dest: Location, backend: str, address: str | None, timeout: float
 ) -> AbstractContextManager[Any]:
     if backend == "tensorrt":
         from shardwright.jobs.runners import load_engines
@@ -85,4 +89,4 @@ def _loaded(
         return load_engines(dest, address, timeout)
     from shardwright.runtime import load
 
-    return nullcontext(load(dest))
+    return nullcontext(load(open_artifact(dest)))

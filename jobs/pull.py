@@ -12,6 +12,7 @@ from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.reach import Reach, options_of
 from shardwright.jobs.summaries import manifest_text
 from shardwright.planning.recipe import layouts
 from shardwright.planning.schemes import require_fp8
@@ -34,6 +35,7 @@ def pull(
     tensorrt_version: str | None = None,
     strict: bool = False,
     force: bool = False,
+    reach: Reach = None,
 ) -> None:
     """Download an artifact, checking every file. The same command resumes it.
 
@@ -58,7 +60,7 @@ def pull(
         raise InputError("--strict and --force contradict each other; give one")
     if scheme_of(url := locate(folder).url) != "file":
         raise InputError(f"pull writes to a local folder, not to {url}")
-    target, artifact = Path(url), open_artifact(dest)
+    target, artifact = Path(url), open_artifact(options_of(reach).locate_dest(dest))
     files = pulling.wanted_files(artifact.manifest, rank or (), target)
     host = parse_gpu(gpu) if gpu else engines.visible_gpu()
     problems: list[_Problem] = []

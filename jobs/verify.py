@@ -6,8 +6,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from shardwright.artifact import Artifact, Verification, open_artifact
+from shardwright.artifact.history import check_not_pulled
+from shardwright.artifact.publishing import amend
 from shardwright.errors import InputError, JobError
 from shardwright.jobs.progress import step
+from shardwright.jobs.reach import Reach, options_of
 from shardwright.jobs.verifying import (
     check_format,
     describe_failure,
@@ -17,7 +20,7 @@ from shardwright.jobs.verifying import (
 )
 from shardwright.jobs.wording import printable
 from shardwright.options import Options, checked
-from shardwright.storage import locate
+from shardwright.storage import open_destination
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import Gate
 from shardwright.verification.origin import Original, Whereabouts, open_original
@@ -35,12 +38,10 @@ def verify(
     lora: str | None = None,
     address: str | None = None,
     timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 900,
-    source_endpoint: str | None = None,
-    source_profile: str | None = None,
-    dest_endpoint: str | None = None,
-    dest_profile: str | None = None,
+    record: bool = False,
+    reach: Reach = None,
 ) -> None:
-    """Check an artifact's files, and its weights and logits against the source. DEST is only read.
+    """Check an artifact's files, and its weights and logits against the source.
 
     Args:
         dest: The artifact, or a folder that pull made of it.
@@ -51,22 +52,20 @@ def verify(
         lora: The same for the adapter that was merged.
         address: A Ray cluster to run the comparison on. By default it runs in this process.
         timeout: With --address: seconds to wait for the cluster's resources.
-        source_endpoint: The S3 endpoint of the source. By default AWS_ENDPOINT_URL, or AWS.
-        source_profile: The AWS profile for the source.
-        dest_endpoint: The S3 endpoint of DEST.
-        dest_profile: The AWS profile for DEST.
+        record: Keep a pass in the manifest. Without this, DEST is only read.
     """
 
     def whereabouts(recorded: str, moved_to: str | None) -> Whereabouts:
-        location = locate(moved_to or recorded, source_endpoint, source_profile)
-        return Whereabouts(location, is_copy=bool(moved_to))
+        return Whereabouts(options.locate_input(moved_to or recorded), is_copy=bool(moved_to))
 
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise InputError(f"--report: {report} should name a file in a folder that exists")
-    reach = {"source_endpoint": source_endpoint, "source_profile": source_profile}
-    options = checked(Options, {"verify": True, "max_kl": max_kl, "prompts": prompts} | reach)
-    artifact = open_artifact(locate(dest, dest_endpoint, dest_profile))
+    s3 = options_of(reach).model_dump(exclude_unset=True)
+    options = checked(Options, {"verify": True, "max_kl": max_kl, "prompts": prompts} | s3)
+    artifact = open_artifact(options.locate_dest(dest))
     manifest = artifact.manifest
+    if record:
+        check_not_pulled(open_destination(artifact.location), manifest)
     check_format(manifest.checkpoint.recipe.format)
     if lora and not manifest.adapter:
         raise InputError("no adapter was merged into this artifact: leave out --lora")
@@ -94,6 +93,8 @@ def verify(
         _write_report(report, artifact, result, faults)
     if faults or result is None:
         raise JobError(f"verification failed: {'; '.join(faults[:3])}")
+    if record:
+        amend(artifact.store, manifest, {}, verification=result)
     print(printable(describe_success(result)))
 
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout
+from shardwright.redaction import redacted
 from shardwright.storage import Location, locate
 from shardwright.tensors import FloatDType
 
@@ -24,12 +25,14 @@ Release = tuple[int, int]
 Checked = TypeVar("Checked", bound=BaseModel)
 MAX_RANKS = 1024
 MAX_WORKERS = 4096
+MAX_LABELS = 64
 MAX_CALIBRATION_TOKENS = 1 << 22
 Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
 HOW_TO_RUN = {
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
     *("sse", "sse_kms_key_id"),
+    "label",
 }
 """The options that leave no mark on the artifact."""
 ENGINE_LIMITS = {
@@ -76,6 +79,22 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _pairs(value: Any) -> Any:
+    return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else _listed(value)
+
+
+def _label_text(text: str) -> str:
+    if not (re.fullmatch(r"\w[\w./-]{0,127}=.{0,1024}", text) and text.isprintable()):
+        raise ValueError(
+            "it should be KEY=VALUE: up to 128 letters, digits and ._/- and then up to 1024 "
+            "printable characters"
+        )
+    # An image's tag and digest look like a user and a password.
+    if redacted(plain := text.replace("@sha256:", " ")) != plain:
+        raise ValueError("it seems to hold a secret, which a manifest must not")
+    return text
+
+
 LoraModule = Literal[
     "attn_qkv",
     "attn_q",
@@ -101,6 +120,8 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Ways = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_not_a_flag)]
 Given = Annotated[str, AfterValidator(_not_blank)]
 Url = Annotated[Given, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+Label = Annotated[str, AfterValidator(_label_text)]
 
 
 class Options(BaseModel):
@@ -189,6 +210,8 @@ class Options(BaseModel):
     """The Ray cluster to use. By default RAY_ADDRESS, or else a local one started for the job."""
     timeout: Annotated[float, Field(gt=0)] = 900
     """Seconds to wait for the cluster's resources."""
+    label: Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_pairs)] = ()
+    """KEY=VALUE, to keep in the manifest. May be repeated."""
 
     source_endpoint: Given | None = None
     """The S3 endpoint of what the job reads. By default AWS_ENDPOINT_URL, or AWS."""
@@ -217,6 +240,10 @@ class Options(BaseModel):
     def release(self) -> Release:
         major, minor, *_ = self.trtllm_version.split(".")
         return int(major), int(minor)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(text.split("=", 1) for text in self.label)
 
     def locate_input(self, url: str | os.PathLike[str]) -> Location:
         """SOURCE, or a file or folder that an option names."""

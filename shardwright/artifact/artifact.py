@@ -2,14 +2,16 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from pydantic import ValidationError
 
 from shardwright import models
 from shardwright.artifact.manifest import FORMAT_VERSION, Manifest
 from shardwright.blocks import Rank, Stack
-from shardwright.errors import InputError
+from shardwright.errors import InputError, JobError
 from shardwright.formats import hf
 from shardwright.formats.trtllm import RankWeights, rank_file
 from shardwright.sources import Source, read_array
@@ -20,7 +22,10 @@ from shardwright.storage import File, Location, Store, locate, open_store
 MANIFEST = "manifest.json"
 HISTORY = "manifests"
 MANIFEST_URL = re.compile(rf"(.+)/({re.escape(MANIFEST)}|{HISTORY}/[^/]+\.json)")
+KEPT_MANIFEST = re.compile(rf"{HISTORY}/\d{{8}}T[\d.]+Z-[0-9a-f]{{16}}\.json")
 MAX_MANIFEST_BYTES = 64 << 20
+MOST_NAMES_SEARCHED = 20_000
+MOST_ARTIFACTS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,29 @@ def open_artifact(dest: str | os.PathLike[str] | Location) -> Artifact:
         location, name = replace(location, url=pinned[1]), pinned[2]
     found = find_manifest(open_store(location), name)
     if found is None:
-        cause = "gc may have removed it" if name != MANIFEST else "no job has finished there"
-        raise InputError(f"there is no {name} at {location.url}: {cause}")
+        raise no_manifest(open_store(location), name)
     return Artifact(location, found[1])
+
+
+def no_manifest(store: Store, name: str = MANIFEST) -> InputError:
+    if name != MANIFEST:
+        cause = "gc may have removed it"
+    elif below := artifacts_below(store):
+        cause = f"`shardwright list` describes the artifacts below it: {below}"
+    else:
+        cause = "no job has finished there"
+    return InputError(f"there is no {name} at {store.location.url}: {cause}")
+
+
+def artifacts_below(store: Store) -> str:
+    """The first few, for a message; empty if the search found none."""
+    below: dict[str, None] = {}
+    with suppress(InputError, JobError):  # A folder that cannot be listed ends the search.
+        for name in islice(store.walk(), MOST_NAMES_SEARCHED):
+            if match := re.fullmatch(rf"(.+)/{KEPT_MANIFEST.pattern}", name):
+                below[store.url_of(match[1])] = None
+    more = ", and more" if len(below) > MOST_ARTIFACTS_NAMED else ""
+    return ", ".join(islice(below, MOST_ARTIFACTS_NAMED)) + more
 
 
 def find_manifest(store: Store, name: str) -> tuple[File, Manifest] | None:

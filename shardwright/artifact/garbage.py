@@ -1,18 +1,18 @@
 """Finds and removes what no kept artifact and no running job needs.
 
 A file counts as ours only if a record or a manifest lists it, or if it is one of those, or has the
-exact name of a receipt, a staged unit or a layer's calibration.
+exact name of a receipt, a staged unit, a copy's journal or a layer's calibration.
 """
 
 import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from pydantic import BaseModel, ValidationError
 
-from shardwright.artifact.artifact import HISTORY, MANIFEST, find_manifest
+from shardwright.artifact.artifact import HISTORY, KEPT_MANIFEST, MANIFEST, artifacts_below
+from shardwright.artifact.history import PINS, REJECTED, History, check_not_pulled, kept_name
 from shardwright.artifact.leases import (
     LEASE_NAME,
     LEASES,
@@ -28,11 +28,9 @@ from shardwright.storage import File, FileChangedError, Store, StoreFullError, U
 
 OWN_FOLDERS = (
     *("checkpoints", "engines", "calibration", "records", "work"),
-    *(HISTORY, LEASES, "timing-caches"),
+    *(HISTORY, LEASES, PINS, REJECTED, "timing-caches"),
 )
-"""With `manifest.json`, all that a job writes under DEST."""
-MOST_NAMES_SEARCHED = 20_000
-MOST_ARTIFACTS_NAMED = 10
+"""With `manifest.json`, all that Shardwright writes under DEST."""
 
 _ID = "[0-9a-f]{16}"
 _FOLDER = rf"((?:checkpoints|engines)/{_ID})"
@@ -41,9 +39,10 @@ _RANK = re.compile(rf"{_FOLDER}/(?:\w+/)?rank\d+\.(?:safetensors|engine)")
 _RECORD = re.compile(rf"records/{_FOLDER}(?:/(?:\w+/)?rank\d+\.engine)?\.json")
 _WORK = re.compile(rf"work/({_ID})/(uploads\.json|[0-9a-f]{{8}}/(receipts|staged)/\d+\.(json|bin))")
 _CALIBRATION = re.compile(rf"(calibration/{_ID})/(?:statistics|scales/{_ID})/layer\d+\.safetensors")
-_KEPT_MANIFEST = re.compile(rf"{HISTORY}/\d{{8}}T[\d.]+Z-{_ID}\.json")
+_COPY = re.compile(rf"work/{_FOLDER}/(?:record|{_ID})\.json")
 _OF_NO_FOLDER = re.compile(
-    rf"{MANIFEST}|{_KEPT_MANIFEST.pattern}|{LEASE_NAME.pattern}|timing-caches/[^/]+\.bin"
+    rf"{MANIFEST}|{KEPT_MANIFEST.pattern}|{LEASE_NAME.pattern}|timing-caches/[^/]+\.bin"
+    rf"|(?:{PINS}|{REJECTED}){KEPT_MANIFEST.pattern.removeprefix(HISTORY)}"
 )
 
 
@@ -69,7 +68,7 @@ class _Record(BaseModel):
 
 
 def collect(store: Store, keep: int, grace_seconds: float, dry_run: bool) -> Garbage:
-    """`keep` counts artifacts, the current one included."""
+    """`keep` counts artifacts, the current one included. Pinned ones are kept besides."""
     _check_is_destination(store)
     garbage = _find(store, keep, grace_seconds)
     if dry_run:
@@ -91,7 +90,7 @@ def _in_order_of_removal(files: list[File]) -> list[list[File]]:
     """No manifest outlives its files, and the records do, so that another gc can finish."""
     return [
         [file for file in files if any(kind.fullmatch(file.name) for kind in kinds)]
-        for kinds in ((_OF_NO_FOLDER,), (_PAYLOAD,), (_RECORD, _WORK, _CALIBRATION))
+        for kinds in ((_OF_NO_FOLDER,), (_PAYLOAD,), (_RECORD, _WORK, _COPY, _CALIBRATION))
     ]
 
 
@@ -121,7 +120,7 @@ def _make_room_for(lease: Lease, store: Store, garbage: Garbage, grace_seconds: 
 
 def _check_is_destination(store: Store) -> None:
     """A job that never published still leaves a lease, a record or an upload."""
-    kinds = _OF_NO_FOLDER, _RANK, _RECORD, _WORK, _CALIBRATION
+    kinds = _OF_NO_FOLDER, _RANK, _RECORD, _WORK, _COPY, _CALIBRATION
     names = (
         name
         for folder in OWN_FOLDERS
@@ -129,21 +128,15 @@ def _check_is_destination(store: Store) -> None:
     )
     if store.stat(MANIFEST) or any(kind.fullmatch(name) for name in names for kind in kinds):
         return
-    below: dict[str, None] = {}
-    with suppress(JobError):  # A folder that cannot be listed ends the search.
-        for name in islice(store.walk(), MOST_NAMES_SEARCHED):
-            if match := re.fullmatch(rf"(.+)/{_KEPT_MANIFEST.pattern}", name):
-                below[store.url_of(match[1])] = None
-    named = ", ".join(islice(below, MOST_ARTIFACTS_NAMED))
-    more = ", and more" if len(below) > MOST_ARTIFACTS_NAMED else ""
-    advice = f"Run gc on each artifact below it: {named}{more}" if below else "Check the path"
+    below = artifacts_below(store)
+    advice = f"Run gc on each artifact below it: {below}" if below else "Check the path"
     raise InputError(f"there is no artifact at {store.location.url}, nor a job's remains. {advice}")
 
 
 def _find(store: Store, keep: int, grace_seconds: float, only: set[str] | None = None) -> Garbage:
     # Leases first: a job publishes before it lets go, so it is seen in one place or the other.
     in_use = leased(store, "use", grace_seconds)
-    kept, dropped = _manifests(store, keep, in_use)
+    kept, dropped = _manifests(store, keep, in_use, only)
     needed = {record.folder for manifest in kept for record in manifest.folders}
     needed |= {f"calibration/{manifest.checkpoint.recipe.calibration}" for manifest in kept}
     files = {
@@ -158,14 +151,14 @@ def _find(store: Store, keep: int, grace_seconds: float, only: set[str] | None =
         return bool(folder) and folder not in in_use and (only is None or folder in only)
 
     def is_needed(name: str) -> bool:
-        return _folder_of(name) in needed and not _WORK.fullmatch(name)
+        return _folder_of(name) in needed and not name.startswith("work/")
 
     def is_abandoned(name: str, last_live: float) -> bool:
         if _OF_NO_FOLDER.fullmatch(name):
             return time.time() - last_live > grace_seconds
         # An upload is begun before anything can list it.
         is_ours = name in ours or any(
-            k.fullmatch(name) for k in (_RANK, _RECORD, _WORK, _CALIBRATION)
+            k.fullmatch(name) for k in (_RANK, _RECORD, _WORK, _COPY, _CALIBRATION)
         )
         return is_ours and is_free(name)
 
@@ -179,32 +172,33 @@ def _find(store: Store, keep: int, grace_seconds: float, only: set[str] | None =
 
 
 def _manifests(
-    store: Store, keep: int, in_use: set[str]
+    store: Store, keep: int, in_use: set[str], only: set[str] | None
 ) -> tuple[list[Manifest], dict[File, Manifest]]:
-    """Those to keep, and the files of those to drop. One that cannot be read stops everything."""
-    history = sorted(filter(_KEPT_MANIFEST.fullmatch, store.list_files(HISTORY)), reverse=True)
-    current = find_manifest(store, MANIFEST)
-    kept = [current[1]] if current else []
-    if kept and not re.fullmatch(_FOLDER, kept[0].checkpoint.folder):
-        raise InputError(f"{store.location.url} was made by pull, and holds nothing to collect")
-    dropped = {}
-    for file, manifest in filter(None, (find_manifest(store, name) for name in history)):
-        if any(manifest.holds_same_files(other) for other in kept):
-            continue
+    """Those to keep, and the files of those to drop."""
+    history = History.read(store)
+    check_not_pulled(store, history.current)
+    manifests, previous = history.manifests, history.previous_good()
+    ranked = sorted(manifests, key=lambda n: (n != previous, history.is_rejected(manifests[n])))
+    kept = [history.current] if history.current else []
+    for name in ranked:
+        if len(kept) < keep and not any(map(manifests[name].holds_same_files, kept)):
+            kept.append(manifests[name])
+    for name, manifest in manifests.items():
         may_be_published_now = all(record.folder in in_use for record in manifest.folders)
-        if len(kept) < keep or may_be_published_now:
+        is_unleased = only is not None and kept_name(name) not in only
+        if name in history.pins or may_be_published_now or is_unleased:
             kept.append(manifest)
-        else:
-            dropped[file] = manifest
-    return kept, dropped
+    dropped = (n for n in manifests if not any(map(manifests[n].holds_same_files, kept)))
+    return kept, {history.files[name]: manifests[name] for name in dropped}
 
 
 def _our_names(store: Store, files: dict[str, File], manifests: list[Manifest]) -> set[str]:
     records = (record for manifest in manifests for record in manifest.folders)
     ours = {f"{record.folder}/{entry.name}" for record in records for entry in record.files}
-    ours.update(filter(_WORK.fullmatch, files), filter(_CALIBRATION.fullmatch, files))
+    ours.update(*(filter(kind.fullmatch, files) for kind in (_WORK, _COPY, _CALIBRATION)))
     for name, file in files.items():
-        if _RECORD.fullmatch(name) or (name in ours and name.endswith("/uploads.json")):
+        is_journal = name.startswith("work/") and name.endswith(("/uploads.json", "/record.json"))
+        if _RECORD.fullmatch(name) or (name in ours and is_journal):
             with suppress(ValidationError, FileChangedError):
                 if listed := _Record.model_validate_json(store.read(file)).names(_folder_of(name)):
                     ours.update([name, *listed])
@@ -215,10 +209,11 @@ def _folder_of(name: str) -> str:
     """The checkpoint's, engines' or calibration's folder that a file belongs to; empty if none."""
     if match := _WORK.fullmatch(name):
         return f"checkpoints/{match[1]}"
-    match = _RECORD.fullmatch(name) or _PAYLOAD.fullmatch(name) or _CALIBRATION.fullmatch(name)
-    return match[1] if match else ""
+    matches = (kind.fullmatch(name) for kind in (_RECORD, _PAYLOAD, _COPY, _CALIBRATION))
+    return next((match[1] for match in matches if match), "")
 
 
 def _folders_of(garbage: Garbage) -> set[str]:
+    """What to lease. Manifests count too, since one may go while all of its folders stay."""
     names = [file.name for file in garbage.files] + [upload.name for upload in garbage.uploads]
-    return set(filter(None, map(_folder_of, names)))
+    return {*filter(None, map(_folder_of, names)), *filter(KEPT_MANIFEST.fullmatch, names)}

@@ -13,6 +13,7 @@ from shardwright.gpus import Gpu
 from shardwright.storage import checked_name
 
 FORMAT_VERSION: Literal[1] = 1
+MOST_PREDECESSORS = 32
 Name = Annotated[str, AfterValidator(checked_name)]
 
 
@@ -42,6 +43,15 @@ class Origin(Record):
     ignored_files: tuple[str, ...] = ()
     ignored_tensors: tuple[str, ...] = ()
     """What `--ignore` left out."""
+    revision: str | None = None
+    """The commit, for a model on the hub."""
+
+
+class Promotion(Record):
+    url: str
+    """The destination that `promote` copied from."""
+    manifest: str
+    """The manifest's name under `manifests/` there."""
 
 
 class QuantizationError(Record):
@@ -113,6 +123,12 @@ class Manifest(Record):
     caveats: tuple[str, ...] = ()
     """Where the checkpoint's consumer departs from the source. The ONNX-built engines do not."""
     verification: Verification | None = None
+    labels: dict[str, str] = Field(default={})
+    ray_job: str | None = None
+    """The submission id of the job that made it, or else its Ray job id."""
+    promoted_from: Promotion | None = None
+    predecessors: tuple[str, ...] | None = None
+    """The manifests that were current here before, the last first. If null, all earlier ones."""
 
     @property
     def folders(self) -> tuple[Checkpoint | Engines, ...]:

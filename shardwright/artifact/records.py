@@ -22,6 +22,17 @@ def find_record(store: Store, folder: str, kind: type[Finished]) -> Finished | N
     if record is None:
         return None
     finished = cast(Finished, kind.model_validate_json(record[1]))
+    return finished if _has_files(store, folder, finished) else None
+
+
+def is_stored(store: Store, listed: Checkpoint | Engines) -> bool:
+    """Whether a manifest's folder is whole, and no job has since put other bytes in it."""
+    record = store.read_latest(record_name(listed.folder))
+    if record and set(type(listed).model_validate_json(record[1]).files) != set(listed.files):
+        return False
+    return _has_files(store, listed.folder, listed)
+
+
+def _has_files(store: Store, folder: str, finished: Checkpoint | Engines) -> bool:
     sizes = {name: file.size for name, file in store.list_files(folder).items()}
-    is_whole = all(sizes.get(f"{folder}/{file.name}") == file.size for file in finished.files)
-    return finished if is_whole else None
+    return all(sizes.get(f"{folder}/{file.name}") == file.size for file in finished.files)
