@@ -29,10 +29,10 @@ MAX_LABELS = 64
 MAX_CALIBRATION_TOKENS = 1 << 22
 Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
 HOW_TO_RUN = {
+    "label",
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
     *("sse", "sse_kms_key_id"),
-    "label",
 }
 """The options that leave no mark on the artifact."""
 ENGINE_LIMITS = {
@@ -202,6 +202,8 @@ class Options(BaseModel):
     """With --verify: the most KL divergence from the source that may be published, in nats."""
     prompts: Url | None = None
     """With --verify: a file like --calibration's, of the text that KL is measured on."""
+    label: Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_pairs)] = ()
+    """KEY=VALUE, to keep in the manifest. May be repeated."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where weights are quantised and calibrated. cuda gives each of those actors a GPU."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), BeforeValidator(_not_a_flag)] | None = None
@@ -210,8 +212,6 @@ class Options(BaseModel):
     """The Ray cluster to use. By default RAY_ADDRESS, or else a local one started for the job."""
     timeout: Annotated[float, Field(gt=0)] = 900
     """Seconds to wait for the cluster's resources."""
-    label: Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_pairs)] = ()
-    """KEY=VALUE, to keep in the manifest. May be repeated."""
 
     source_endpoint: Given | None = None
     """The S3 endpoint of what the job reads. By default AWS_ENDPOINT_URL, or AWS."""

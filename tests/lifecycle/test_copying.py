@@ -10,7 +10,6 @@ from shardwright.artifact.records import find_record, keep_record
 from shardwright.errors import JobError
 from shardwright.gpus import parse_gpu
 from shardwright.storage import copiers, copying, locate, open_destination
-from shardwright.storage.s3_copiers import PlainS3Copier, S3Copier
 
 PART = 5 << 20
 FOLDER = "engines/0123456789abcdef"
@@ -88,24 +87,6 @@ def test_on_one_server_no_large_file_passes_through_the_client(stores, monkeypat
     # MinIO keeps no checksums of a copy, so the next hop has to read it.
     third = open_destination(locate(dest.location.url + "c"))
     assert contents(third, copy_folder(dest, third, record)) == files
-
-
-@between("s3-s3")
-def test_a_server_that_checksums_what_it_copies(stores, monkeypatch, bucket):
-    """AWS answers UploadPartCopy with the part's CRC-32. MinIO is made to, in two requests."""
-
-    def as_aws(self, operation, request):
-        original = request.pop("CopySource") | {"IfMatch": request.pop("CopySourceIfMatch")}
-        wanted = request.pop("CopySourceRange", "bytes=0-")
-        data = bucket.client.get_object(**original, Range=wanted)["Body"].read()
-        part = bucket.client.upload_part(**request, Body=data, ChecksumAlgorithm="CRC32")
-        return {"CopyPartResult": part}
-
-    source, dest = stores
-    record, files = stored(source, parts=1)
-    monkeypatch.setattr(S3Copier, "_ask", as_aws)
-    monkeypatch.setattr(PlainS3Copier, "begin", None)
-    assert contents(dest, copy_folder(source, dest, record)) == files
 
 
 @everywhere

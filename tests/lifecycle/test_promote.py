@@ -3,14 +3,16 @@
 import pytest
 
 from shardwright.artifact import Engines, open_artifact
+from shardwright.artifact.copying import copy_folder
 from shardwright.artifact.history import name_of
 from shardwright.artifact.publishing import Publication
 from shardwright.artifact.records import find_record
 from shardwright.jobs import cli
 from shardwright.jobs.gc import gc
 from shardwright.jobs.reach import NAMES
+from shardwright.storage.s3_copiers import PlainS3Copier, S3Copier
 from tests.faults.destinations import Folder, Prefix, leftovers, manifest_of, published
-from tests.lifecycle.test_copying import FOLDER, stored
+from tests.lifecycle.test_copying import FOLDER, between, contents, stored, stores  # noqa: F401
 from tests.lifecycle.test_rollback import as_first_written
 from tests.support.local import convert_locally
 from tests.support.s3 import Bucket, running_s3_server
@@ -161,3 +163,21 @@ def test_list_and_inspect_name_what_is_below(run, nights, dest):
     dest.put("a/manifest.json", b'{"format_version": 99}')
     assert len(run("list", dest.url, "--json")) == 2
     assert "Upgrade" in run.stderr
+
+
+@between("s3-s3")
+def test_a_server_that_checksums_what_it_copies(stores, monkeypatch, bucket):  # noqa: F811
+    """AWS answers UploadPartCopy with the part's CRC-32. MinIO is made to, in two requests."""
+
+    def as_aws(self, operation, request):
+        original = request.pop("CopySource") | {"IfMatch": request.pop("CopySourceIfMatch")}
+        wanted = request.pop("CopySourceRange", "bytes=0-")
+        data = bucket.client.get_object(**original, Range=wanted)["Body"].read()
+        part = bucket.client.upload_part(**request, Body=data, ChecksumAlgorithm="CRC32")
+        return {"CopyPartResult": part}
+
+    source, dest = stores
+    record, files = stored(source, parts=1)
+    monkeypatch.setattr(S3Copier, "_ask", as_aws)
+    monkeypatch.setattr(PlainS3Copier, "begin", None)
+    assert contents(dest, copy_folder(source, dest, record)) == files
