@@ -21,6 +21,7 @@ from shardwright.jobs.gc import gc
 from shardwright.jobs.generate import generate
 from shardwright.jobs.progress import log
 from shardwright.jobs.pull import pull
+from shardwright.jobs.releases import history, list_artifacts, pin, promote, rollback
 from shardwright.jobs.submit import submit
 from shardwright.jobs.verify import verify
 from shardwright.options import refusal
@@ -28,6 +29,7 @@ from shardwright.version import __version__
 
 Command = Callable[..., Any]
 COMMANDS: tuple[Command, ...] = (plan, build, submit, verify, generate, inspect, pull, gc, schema)
+COMMANDS += (list_artifacts, history, promote, rollback, pin)
 TAKE_OLD_FLAGS = ("plan", "build", "submit")
 STOP_SECONDS = 8
 """After a signal: the time for tidying up, which may be waiting for a server that is silent."""

@@ -14,6 +14,7 @@ from shardwright.jobs.globs import is_pattern
 from shardwright.jobs.notifying import Notifier
 from shardwright.jobs.outlook import outlooks, plan_at
 from shardwright.jobs.outlook_text import outlook_text, prospects_text, total_text
+from shardwright.jobs.reach import Reach, options_of
 from shardwright.jobs.results import Result, print_result, urls_of
 from shardwright.jobs.spec import Job, Roster, parse_spec, read_spec, spec_schema
 from shardwright.jobs.summaries import manifest_text, plan_text
@@ -133,7 +134,7 @@ def _raise_failures(statuses: list[str], verb: str) -> None:
         raise kind(f"{len(numbers)} of {len(statuses)} jobs {verb}: job {', '.join(numbers)}")
 
 
-def inspect(dest: str, *, as_json: Json = False) -> None:
+def inspect(dest: str, *, as_json: Json = False, reach: Reach = None) -> None:
     """Describe a published artifact.
 
     Parameters
@@ -143,7 +144,7 @@ def inspect(dest: str, *, as_json: Json = False) -> None:
     as_json
         Print the whole manifest.
     """
-    artifact = open_artifact(dest)
+    artifact = open_artifact(options_of(reach).locate_dest(dest))
     manifest, url = artifact.manifest, artifact.location.url
     print(manifest.model_dump_json(indent=2) if as_json else manifest_text(manifest, url))
 

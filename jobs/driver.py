@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwright import engines
 from shardwright.artifact import Artifact, Checkpoint, Engines, EngineSpec, Manifest
 from shardwright.artifact.leases import Lease
-from shardwright.artifact.publishing import Publication
+from shardwright.artifact.publishing import Publication, amend
 from shardwright.artifact.records import find_record
 from shardwright.conversion import stored_checkpoint
 from shardwright.errors import JobError
@@ -25,6 +25,8 @@ from shardwright.jobs.drafting import (
     warn_of_idle_limits,
 )
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.provenance import Provenance
+from shardwright.jobs.rejections import held_back
 from shardwright.jobs.results import Built
 from shardwright.jobs.running import check_not_stopped
 from shardwright.jobs.sharing import Sharing
@@ -68,8 +70,8 @@ def run_job(
     """`connect` and `sharing` are for a job that runs beside others, on their Ray."""
     with ExitStack() as resources:
         job = _Job(source, dest, options, resources, connect, sharing)
-        before, manifest = job.current, job.run()
-        return Built(**dict(manifest), changed=manifest != before)
+        manifest = job.run()
+        return Built(**dict(manifest), changed=job.is_published)
 
 
 def rehearse(source: PathOrUrl, dest: PathOrUrl, options: Options) -> Rehearsal:
@@ -101,11 +103,18 @@ class _Job:
     def current(self) -> Manifest | None:
         return self._publication.current
 
+    @property
+    def is_published(self) -> bool:
+        return self._publication.is_published
+
     def rehearse(self) -> Rehearsal:
         """With no cluster to ask, the GPU is taken to be that of the current engines."""
         built = self.current and self.current.engines
         draft = self._draft(lambda: built.spec.gpu if built else STAND_IN_GPU)
-        is_unchanged = self._current_if_unchanged(draft) is not None
+        is_unchanged = bool(
+            self._current_if_unchanged(draft)
+            or held_back(self._publication, draft, self._options, engines_folder)
+        )
         passed = bool(self.current and is_verified(self.current, self._gate, self._options))
         return Rehearsal(self._subject, draft, self._store, self.current, is_unchanged, passed)
 
@@ -116,6 +125,8 @@ class _Job:
             log.warning(caveat)
         if current := self._current_if_unchanged(draft):
             log.info("nothing has changed since the current artifact was made")
+            return amend(self._store, current, self._options.labels)
+        if current := held_back(self._publication, draft, self._options, engines_folder):
             return current
         spec = spec and self._with_builder(blueprint, spec)
         with Lease(self._store, "use") as lease:
@@ -132,7 +143,7 @@ class _Job:
             if self._options.verify:
                 manifest = self._verified(manifest)
             self._check_source_unchanged()
-            return self._published(manifest)
+            return self._published(self._provenance.stamped(manifest))
 
     def _connect_alone(self) -> None:
         from shardwright.jobs import cluster
@@ -151,6 +162,7 @@ class _Job:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
+        self._provenance = Provenance(subject, options)
         if isinstance(subject, Described):
             overlap.check_apart(subject.source.location, options, self._store.location)
         if self._publication.current is None:
@@ -268,7 +280,7 @@ class _Job:
             )
         current = self._publication.current
         if current and current.holds_same_files(manifest) and not self._options.verify:
-            return current
+            return amend(self._store, current, manifest.labels)
         check_not_stopped()
         return self._publication.publish(manifest)
 

@@ -20,6 +20,7 @@ from shardwright.jobs import cluster
 from shardwright.jobs.demand import Demand
 from shardwright.runtime import LoadedModel
 from shardwright.runtime.backend import Backend, Tensors, rope_threshold, through_stages
+from shardwright.storage import Location
 from shardwright.tensors import Array
 
 Actor = Any
@@ -27,7 +28,7 @@ Actor = Any
 
 @contextmanager
 def load_engines(
-    dest: str | os.PathLike[str], address: str | None = None, timeout: float = 900
+    dest: str | os.PathLike[str] | Location, address: str | None = None, timeout: float = 900
 ) -> Iterator[LoadedModel]:
     """As `shardwright.load`, but running the published engines on a GPU for each rank."""
     with ExitStack() as resources:

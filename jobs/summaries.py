@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from shardwright.artifact import Limits, Manifest, Verification
 from shardwright.formats import Recipe
 from shardwright.jobs.forecast import Plan
+from shardwright.jobs.provenance import provenance_rows
 from shardwright.jobs.wording import printable, size_text
 
 Row = tuple[str, str]
@@ -66,6 +67,7 @@ def manifest_text(manifest: Manifest, url: str) -> str:
         verified = [("verified", agreement_text(result)), ("", how)]
     rows += [
         *verified,
+        *provenance_rows(manifest),
         *(("caveat", caveat) for caveat in manifest.caveats),
         ("manifest", f"{url}/manifest.json, made {manifest.created:%Y-%m-%d %H:%M:%S} UTC"),
     ]

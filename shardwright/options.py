@@ -17,6 +17,7 @@ from pydantic import (
 
 from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout
+from shardwright.redaction import redacted
 from shardwright.storage import Location, locate
 from shardwright.tensors import FloatDType
 
@@ -24,9 +25,11 @@ Release = tuple[int, int]
 Checked = TypeVar("Checked", bound=BaseModel)
 MAX_RANKS = 1024
 MAX_WORKERS = 4096
+MAX_LABELS = 64
 MAX_CALIBRATION_TOKENS = 1 << 22
 Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
 HOW_TO_RUN = {
+    "label",
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
     *("sse", "sse_kms_key_id", "notify"),
@@ -87,6 +90,22 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _pairs(value: Any) -> Any:
+    return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else _listed(value)
+
+
+def _label_text(text: str) -> str:
+    if not (re.fullmatch(r"\w[\w./-]{0,127}=.{0,1024}", text) and text.isprintable()):
+        raise ValueError(
+            "it should be KEY=VALUE: up to 128 letters, digits and ._/- and then up to 1024 "
+            "printable characters"
+        )
+    # An image's tag and digest look like a user and a password.
+    if redacted(plain := text.replace("@sha256:", " ")) != plain:
+        raise ValueError("it seems to hold a secret, which a manifest must not")
+    return text
+
+
 LoraModule = Literal[
     "attn_qkv",
     "attn_q",
@@ -112,6 +131,8 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Ways = Annotated[int, Field(ge=1, le=MAX_RANKS), BeforeValidator(_not_a_flag)]
 Given = Annotated[str, AfterValidator(_not_blank)]
 Url = Annotated[Given, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+Label = Annotated[str, AfterValidator(_label_text)]
 
 
 class Options(BaseModel):
@@ -192,6 +213,8 @@ class Options(BaseModel):
     """With --verify: the most KL divergence from the source that may be published, in nats."""
     prompts: Url | None = None
     """With --verify: a file like --calibration's, of the text that KL is measured on."""
+    label: Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS), BeforeValidator(_pairs)] = ()
+    """KEY=VALUE, to keep in the manifest. May be repeated."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where weights are quantised and calibrated. cuda gives each of those actors a GPU."""
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS), BeforeValidator(_not_a_flag)] | None = None
@@ -230,6 +253,10 @@ class Options(BaseModel):
     def release(self) -> Release:
         major, minor, *_ = self.trtllm_version.split(".")
         return int(major), int(minor)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(text.split("=", 1) for text in self.label)
 
     def locate_input(self, url: str | os.PathLike[str]) -> Location:
         """SOURCE, or a file or folder that an option names."""

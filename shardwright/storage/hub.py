@@ -53,6 +53,10 @@ class HubStore(ReadOnlyStore):
     def retries(self) -> int:
         return self._retrier.retries
 
+    @property
+    def revision(self) -> str | None:
+        return self._snapshot.commit or None
+
     def list_files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
         prefix = folder_prefix(folder)
         return {

@@ -22,6 +22,11 @@ class HubCacheStore(ReadOnlyStore):
     def __init__(self, location: Location) -> None:
         self.location = location
 
+    @property
+    def revision(self) -> str:
+        folder = hub_path(self.location.url).folder
+        return Path(self._snapshot().location.url.removesuffix(folder)).name
+
     def list_files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
         snapshot = self._snapshot()
         files = snapshot.list_files(folder, recursive)

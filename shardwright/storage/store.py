@@ -84,6 +84,11 @@ class Store(ABC):
     """How many reads at once it takes to use the link fully."""
 
     @property
+    def revision(self) -> str | None:
+        """The commit that the last listing came from, if the store has commits."""
+        return None
+
+    @property
     def retries(self) -> int:
         """How many requests have been sent again so far."""
         return 0
