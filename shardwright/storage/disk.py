@@ -49,6 +49,13 @@ class DiskStore(Store):
             )
             return {file.name: file for file in found}
 
+    def list_folders(self, folder: str = "") -> list[str]:
+        prefix = folder_prefix(folder)
+        with explained("list", self._root / folder), suppress(*_ABSENT):
+            entries = list(os.scandir(self._root / prefix))
+            return sorted(prefix + entry.name for entry in entries if os.path.isdir(entry))
+        return []
+
     def walk(self) -> Iterator[str]:
         with explained("list", self._root):
             yield from (name for name, _ in self._walk("", recursive=True))

@@ -8,7 +8,7 @@ import fsspec
 from shardwright.errors import InputError, ShardwrightError
 from shardwright.storage.locations import checked_name, folder_prefix, scheme_of
 from shardwright.storage.read_only import ReadOnlyStore
-from shardwright.storage.retries import PassingFault, Result, Retrier
+from shardwright.storage.retries import Outage, PassingFault, Result, Retrier
 from shardwright.storage.store import File, Location
 
 # What fsspec's file systems call the facts that change with a file's content, best first.
@@ -46,16 +46,19 @@ class FsspecStore(ReadOnlyStore):
         return self._retrier.retries
 
     def list_files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
-        if self._is_http:
-            raise InputError(
-                f"cannot list {self.location.url}: HTTP has no folders; "
-                "use hf://, s3:// or a copy on a disk"
-            )
+        self._check_listable()
         under, depth = self._root + folder_prefix(folder), None if recursive else 1
         paths = self._run("list", folder, lambda: self._files.find(under, maxdepth=depth))
         # A listing may spell a version differently from `info`, which reads are checked against.
         files = (self.stat(p.removeprefix(self._root)) for p in paths or [] if p.startswith(under))
         return {file.name: file for file in files if file}
+
+    def list_folders(self, folder: str = "") -> list[str]:
+        self._check_listable()
+        under = self._root + folder_prefix(folder)
+        entries = self._run("list", folder, lambda: self._files.ls(under, detail=True)) or []
+        paths = (entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory")
+        return sorted(path.removeprefix(self._root) for path in paths if path.startswith(under))
 
     def stat(self, name: str) -> File | None:
         path = self._path(name)
@@ -87,6 +90,13 @@ class FsspecStore(ReadOnlyStore):
         if out:
             self._run("read", file.name, read)
 
+    def _check_listable(self) -> None:
+        if self._is_http:
+            raise InputError(
+                f"cannot list {self.location.url}: HTTP has no folders; "
+                "use hf://, s3:// or a copy on a disk"
+            )
+
     def _path(self, name: str) -> str:
         return self._root + (quote(checked_name(name)) if self._is_http else checked_name(name))
 
@@ -105,6 +115,15 @@ class FsspecStore(ReadOnlyStore):
                 if isinstance(origin, FileNotFoundError) or status == 404:
                     return None
                 cause = f"the server answered {status}" if status else type(origin).__name__
-                raise PassingFault(cause, f"{cause}; check the URL and the credentials") from None
+                advice = f"{cause}; check the URL and the credentials"
+                if _is_outage(origin, status):
+                    raise Outage(advice) from None
+                raise PassingFault(cause, advice) from None
 
         return self._retrier.run(f"{verb} {self.url_of(name)}", attempt)
+
+
+def _is_outage(error: BaseException, status: object) -> bool:
+    if isinstance(status, int):
+        return status >= 500 or status in (408, 429)
+    return isinstance(error, OSError) and not isinstance(error, PermissionError)

@@ -27,6 +27,9 @@ class HubCacheStore(ReadOnlyStore):
         files = snapshot.list_files(folder, recursive)
         return {name: _as_on_hub(snapshot, file) for name, file in files.items()}
 
+    def list_folders(self, folder: str = "") -> list[str]:
+        return self._snapshot().list_folders(folder)
+
     def stat(self, name: str) -> File | None:
         snapshot = self._snapshot()
         file = snapshot.stat(name)

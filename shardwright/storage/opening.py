@@ -9,14 +9,13 @@ from shardwright.storage.locations import scheme_of
 from shardwright.storage.read_only import refuse_writing
 from shardwright.storage.store import Location, Store
 
+_VARIABLES = "AWS_", "HF_ENDPOINT", "SHARDWRIGHT_"
 _opening = threading.Lock()
 
 
 def open_store(location: Location) -> Store:
     """The store of a location, shared within this process. Opening contacts nothing."""
-    settings = frozenset(
-        setting for setting in os.environ.items() if setting[0].startswith(("AWS_", "SHARDWRIGHT_"))
-    )
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     with _opening:
         return _open(location, os.getpid(), settings)
 

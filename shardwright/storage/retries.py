@@ -1,5 +1,6 @@
 """How long to wait for a server, and how often to ask it again."""
 
+import logging
 import math
 import os
 import random
@@ -12,7 +13,10 @@ from shardwright.errors import InputError, JobError
 
 ATTEMPTS = 10
 ATTEMPTS_AT_FIRST_CONTACT = 3
+ATTEMPTS_IF_NEVER_REACHED = 5
 CONNECT_SECONDS = 3.0
+LONGEST_WAIT_SECONDS = 600
+"""That a server may ask for. The hub counts requests in windows of 300."""
 
 Result = TypeVar("Result")
 
@@ -26,6 +30,20 @@ class PassingFault(Exception):
     def __init__(self, cause: str, if_first_contact: str | None = None) -> None:
         super().__init__(cause)
         self.if_first_contact = if_first_contact
+
+
+class Outage(PassingFault):
+    """The server cannot be reached. A wrong address looks the same, so a first contact gives up
+    within seconds, but with a JobError: a scheduler should run the job again.
+    """
+
+
+class RateLimited(PassingFault):
+    """The server has said how long to wait."""
+
+    def __init__(self, cause: str, seconds: float) -> None:
+        super().__init__(cause)
+        self.seconds = seconds
 
 
 class Retrier:
@@ -45,19 +63,29 @@ class Retrier:
             try:
                 result = request()
             except PassingFault as fault:
-                advice = None if self.contacted else fault.if_first_contact
-                if advice and attempt >= ATTEMPTS_AT_FIRST_CONTACT:
-                    raise InputError(f"cannot {what}: {advice}") from None
-                if attempt == ATTEMPTS:
-                    raise JobError(f"cannot {what} after {attempt} attempts: {fault}") from None
+                self._raise_if_hopeless(what, fault, attempt)
+                pause = (
+                    self._backoff_seconds * min(2 ** (attempt - 1), 128) * random.uniform(0.5, 1)
+                )
+                if isinstance(fault, RateLimited):
+                    pause += fault.seconds
+                    logging.getLogger("shardwright").info(f"waiting {pause:.0f} s: {fault}")
             else:
                 self.contacted = True
                 return result
             with self._counting:
                 self.retries += 1
-            time.sleep(
-                self._backoff_seconds * min(2 ** (attempt - 1), 128) * random.uniform(0.5, 1)
-            )
+            time.sleep(pause)
+
+    def _raise_if_hopeless(self, what: str, fault: PassingFault, attempt: int) -> None:
+        advice = None if self.contacted else fault.if_first_contact
+        if advice and attempt >= ATTEMPTS_AT_FIRST_CONTACT:
+            raise InputError(f"cannot {what}: {advice}") from None
+        if isinstance(fault, RateLimited) and fault.seconds > LONGEST_WAIT_SECONDS:
+            raise JobError(f"cannot {what} for another {fault.seconds:.0f} s: {fault}") from None
+        never_reached = isinstance(fault, Outage) and not self.contacted
+        if attempt >= (ATTEMPTS_IF_NEVER_REACHED if never_reached else ATTEMPTS):
+            raise JobError(f"cannot {what} after {attempt} attempts: {fault}") from None
 
 
 def _seconds(variable: str, default: float) -> float:

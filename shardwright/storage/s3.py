@@ -2,7 +2,9 @@
 
 import base64
 import io
+import re
 import secrets
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -14,7 +16,9 @@ from shardwright.storage.checksums import combine_crc32, crc32
 from shardwright.storage.locations import checked_name, folder_prefix
 from shardwright.storage.retries import PassingFault
 from shardwright.storage.s3_client import S3Client, error_code
+from shardwright.storage.s3_probe import probe_server
 from shardwright.storage.store import (
+    MAX_PARTS,
     S3_MIN_PART_BYTES,
     File,
     Location,
@@ -26,10 +30,15 @@ from shardwright.storage.store import (
 
 _KEYS_PER_DELETE = 1000
 _WRITE_ID = "shardwright-write"
+# urllib3 allocates what it reads, and a piece of this size is copied within the processor's cache.
+_READ_BYTES = 256 << 10
+_AMAZON = re.compile(r"https://[\w.-]+\.(amazonaws\.com(\.cn)?|api\.aws)")
+_probing = threading.Lock()
+_fit_buckets: set[tuple[str, str]] = set()
 
 
 class S3Store(Store):
-    """Versions are ETags. Bodies pass between the socket and the caller's buffer uncopied."""
+    """Versions are ETags. A body is sent from the caller's buffer uncopied."""
 
     min_part_bytes = S3_MIN_PART_BYTES
     parallel_reads = 8
@@ -41,6 +50,7 @@ class S3Store(Store):
         self._client = S3Client(location)
         encryption = {"ServerSideEncryption": location.sse, "SSEKMSKeyId": location.sse_kms_key_id}
         self._encryption = {name: value for name, value in encryption.items() if value}
+        self._etag_quote = '"'
 
     @property
     def retries(self) -> int:
@@ -57,6 +67,14 @@ class S3Store(Store):
             if not entry["Key"].endswith("/")
         )
         return {file.name: file for file in files}
+
+    def list_folders(self, folder: str = "") -> list[str]:
+        query = {"Prefix": self._prefix + folder_prefix(folder), "Delimiter": "/"}
+        return sorted(
+            entry["Prefix"].removeprefix(self._prefix).removesuffix("/")
+            for page in self._pages(folder, "list_objects_v2", query, ["ContinuationToken"])
+            for entry in page.get("CommonPrefixes", [])
+        )
 
     def walk(self) -> Iterator[str]:
         query = {"Prefix": self._prefix}
@@ -87,12 +105,11 @@ class S3Store(Store):
                     raise self._changed(file)
                 if answer["ContentLength"] != len(out) - filled:
                     raise JobError(f"the server ignored a range of {self.url_of(file.name)}")
-                # urllib3's readinto allocates and copies; http.client's, under it, does neither.
-                stream = answer["Body"]._raw_stream
-                filled += stream._fp.readinto(out[filled:])
+                while piece := answer["Body"].read(_READ_BYTES):
+                    out[filled : filled + len(piece)] = piece
+                    filled += len(piece)
                 if filled < len(out):
                     raise PassingFault("the response ended early")
-                stream.release_conn()
 
         if out:
             self._resume_contact()
@@ -107,21 +124,32 @@ class S3Store(Store):
 
     def replace(self, name: str, data: bytes, previous: File | None) -> None:
         put = self._object(name) | self._encryption | {"ChecksumCRC32": _encoded(crc32(data))}
-        put |= {"IfMatch": f'"{previous.version}"'} if previous else {"IfNoneMatch": "*"}
         write_id = secrets.token_hex(16)
 
         def put_once(s3: Any) -> None:
             # MinIO ignores If-Match when the object is gone.
             if previous and not self._head(s3, name):
                 raise self._conflict(name)
-            try:
-                s3.put_object(**put, Body=data, Metadata={_WRITE_ID: write_id})
-            except ClientError as error:
-                if error_code(error) not in ("PreconditionFailed", "NoSuchKey"):
-                    raise
+            # Ceph compares If-Match with the bare ETag, so there the quoted one never matches.
+            for quote in dict.fromkeys((self._etag_quote, "")):
+                condition = {"IfNoneMatch": "*"}
+                if previous:
+                    condition = {"IfMatch": quote + previous.version + quote}
+                try:
+                    s3.put_object(**put, **condition, Body=data, Metadata={_WRITE_ID: write_id})
+                except ClientError as error:
+                    if error_code(error) not in ("PreconditionFailed", "NoSuchKey"):
+                        raise
+                else:
+                    self._etag_quote = quote
+                    return
+                head = self._head(s3, name)
                 # An earlier try may have landed and lost its answer.
-                if write_id not in self._head(s3, name).get("Metadata", {}).values():
-                    raise self._conflict(name) from None
+                if write_id in head.get("Metadata", {}).values():
+                    return
+                if not previous or head.get("ETag", "").strip('"') != previous.version:
+                    break
+            raise self._conflict(name)
 
         self._client.run(f"write {self.url_of(name)}", put_once)
 
@@ -223,19 +251,50 @@ class S3Store(Store):
             lambda s3: s3.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1),
         )
 
+    def probe(self) -> None:
+        """Once in a process for each bucket, and never on Amazon's own S3."""
+        bucket = self._client.endpoint(), self._bucket
+        with _probing:
+            if bucket not in _fit_buckets and not _AMAZON.fullmatch(bucket[0]):
+                probe_server(self)
+                _fit_buckets.add(bucket)
+
+    def keeps_deleted(self, name: str) -> bool:
+        """By the object's own headers, since reading the bucket's setting takes a permission."""
+
+        def is_versioned(s3: Any) -> bool:
+            try:
+                answer = s3.head_object(**self._object(name))
+            except ClientError as error:
+                if error_code(error) != "404":
+                    raise
+                answer = error.response
+            headers = answer["ResponseMetadata"]["HTTPHeaders"]
+            has_version = headers.get("x-amz-version-id", "null") != "null"
+            return has_version or headers.get("x-amz-delete-marker") == "true"
+
+        return self._client.run(f"read {self.url_of(name)}", is_versioned)
+
+    def _endless(self, name: str) -> JobError:
+        return JobError(f"the server's listing of {self.url_of(name)} repeats a page without end")
+
     def _renew_etags(self, s3: Any, upload: Upload, listed: list[dict[str, Any]]) -> bool:
         """Under encryption the same bytes, sent again, get another ETag. Whether any had."""
         by_content = {(part["PartNumber"], part["ChecksumCRC32"]): part for part in listed}
         renewed, after = False, 0
-        while page := self._on_upload(s3.list_parts, upload, PartNumberMarker=after):
+        for _ in range(MAX_PARTS):
+            if not (page := self._on_upload(s3.list_parts, upload, PartNumberMarker=after)):
+                raise self._gone(upload)
             for held in page.get("Parts", []):
                 part = by_content.get((held["PartNumber"], held.get("ChecksumCRC32")))
                 if part and part["ETag"] != held["ETag"]:
                     part["ETag"], renewed = held["ETag"], True
             if not page.get("IsTruncated"):
                 return renewed
+            if page.get("NextPartNumberMarker", 0) <= after:
+                break
             after = page["NextPartNumberMarker"]
-        raise self._gone(upload)
+        raise self._endless(upload.name)
 
     def _resume_contact(self) -> None:
         """Whoever holds a File or an Upload has reached the store: a fault now is no bad input."""
@@ -276,7 +335,9 @@ class S3Store(Store):
     def _pages(
         self, folder: str, operation: str, query: dict[str, str], markers: Sequence[str]
     ) -> Iterator[dict[str, Any]]:
-        while True:
+        asked = set()
+        while (position := tuple(map(query.get, markers))) not in asked:
+            asked.add(position)
             page = self._client.run(
                 f"list {self.url_of(folder)}",
                 lambda s3: getattr(s3, operation)(Bucket=self._bucket, **query),
@@ -284,7 +345,8 @@ class S3Store(Store):
             yield page
             if not page.get("IsTruncated"):
                 return
-            query.update({marker: page[f"Next{marker}"] for marker in markers})
+            query.update({m: page[f"Next{m}"] for m in markers if f"Next{m}" in page})
+        raise self._endless(folder)
 
 
 class _BufferReader(io.RawIOBase):

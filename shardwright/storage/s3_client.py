@@ -12,10 +12,10 @@ import urllib3.exceptions
 from botocore import exceptions
 from botocore.config import Config
 
-from shardwright.errors import InputError, JobError
+from shardwright.errors import InputError, ShardwrightError
 from shardwright.storage.locations import checked_endpoint
-from shardwright.storage.retries import CONNECT_SECONDS, PassingFault, Result, Retrier
-from shardwright.storage.store import Location, StoreFullError
+from shardwright.storage.retries import CONNECT_SECONDS, Outage, PassingFault, Result, Retrier
+from shardwright.storage.store import Location, RefusedError, StoreFullError
 
 _CREDENTIALS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _ENDPOINT = "check the endpoint (AWS_ENDPOINT_URL) and the network"
@@ -68,6 +68,10 @@ class S3Client:
         """Call `request` with a botocore client until it succeeds. `what` follows "cannot"."""
         return self.retrier.run(what, lambda: self._attempt(what, request))
 
+    def endpoint(self) -> str:
+        """After the variables and the profile have had their say."""
+        return self._attempt("find the S3 server", lambda s3: s3.meta.endpoint_url)
+
     def _attempt(self, what: str, request: Callable[[Any], Result]) -> Result:
         client = None
         try:
@@ -82,10 +86,7 @@ class S3Client:
                 raise PassingFault(_RENEW, _RENEW) from None
             if code in _PASSING or (code not in _ADVICE and (status >= 500 or status == 429)):
                 raise PassingFault(f"the server answered {status} {code}") from None
-            advice = _ADVICE.get(code, f"the server answered {status}; {_ENDPOINT}")
-            cause = f"{advice} ({error.operation_name}: {code})"
-            if code in _FULL:
-                raise StoreFullError(f"cannot {what}: {cause}") from None
+            raise self._refusal(what, error.operation_name, status, code) from None
         except (
             exceptions.EndpointConnectionError,
             exceptions.ConnectTimeoutError,
@@ -94,7 +95,7 @@ class S3Client:
         ) as error:
             endpoint = client.meta.endpoint_url if client else "the credential provider"
             cause = f"{endpoint} is unreachable ({type(error).__name__}); {_ENDPOINT}"
-            raise PassingFault(cause, cause) from None
+            raise Outage(cause) from None
         except (
             exceptions.HTTPClientError,
             exceptions.IncompleteReadError,
@@ -111,10 +112,12 @@ class S3Client:
             if client and client.meta.config.connect_timeout != self._connect_seconds():
                 self._forget(client)
             raise PassingFault(f"the connection failed ({type(error).__name__})") from None
-        except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError):
+        except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError) as error:
             # An instance's metadata service can miss a request while the machine is busy.
             self._forget(client)
             cause = f"no AWS credentials were found; {_CREDENTIALS}"
+            if error.kwargs.get("provider") == "container-role":
+                raise Outage("the container's credential service does not answer") from None
             raise PassingFault(cause, cause) from None
         except RuntimeError as error:
             # botocore's way to say that a provider keeps returning expired credentials.
@@ -129,7 +132,18 @@ class S3Client:
                 f"cannot {what}: the AWS settings do not work ({type(error).__name__}); "
                 + _CREDENTIALS
             ) from None
-        raise (JobError if self.retrier.contacted else InputError)(f"cannot {what}: {cause}")
+
+    def _refusal(self, what: str, operation: str, status: int, code: str) -> ShardwrightError:
+        advice = _ADVICE.get(code, f"the server answered {status}; {_ENDPOINT}")
+        message = f"cannot {what}: {advice} ({operation}: {code})"
+        if code in _FULL:
+            return StoreFullError(message)
+        if not self.retrier.contacted:
+            return InputError(message)
+        refusal = RefusedError(message)
+        refusal.code, refusal.operation = code, operation
+        refusal.is_denial = status == 403 or (code in _ADVICE and code != "NotImplemented")
+        return refusal
 
     def _connect(self) -> Any:
         with self._connecting:

@@ -9,6 +9,8 @@ from shardwright.errors import InputError, JobError
 
 S3_MIN_PART_BYTES = 5 << 20
 MAX_PARTS = 10_000
+MOST_ROUNDS = 50
+"""Of reading a file and acting on it, when another writer gets in between each time."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class StoreFullError(JobError):
     """There is no room to write."""
 
 
+class RefusedError(JobError):
+    """The server answered with an error that another try would not mend."""
+
+    code = ""
+    operation = ""
+    is_denial = False
+    """Whether the fault lies with the credentials, the key or the bucket, and not the server."""
+
+
 class Store(ABC):
     """A folder on a disk, on S3 or at another fsspec URL. Safe to share between threads.
 
@@ -87,6 +98,10 @@ class Store(ABC):
     @abstractmethod
     def list_files(self, folder: str = "", recursive: bool = True) -> dict[str, File]:
         """The files under `folder`, by their names in the store; empty if there is none."""
+
+    @abstractmethod
+    def list_folders(self, folder: str = "") -> list[str]:
+        """The folders directly in `folder`, sorted, by their names in the store."""
 
     def walk(self) -> Iterator[str]:
         """The names of all files, for a caller that may stop early."""
@@ -116,10 +131,12 @@ class Store(ABC):
 
     def read_latest(self, name: str, most_bytes: int | None = None) -> tuple[File, bytes] | None:
         """A file that others may be replacing or removing; None if there is none."""
-        while file := self.stat(name):
+        for _ in range(MOST_ROUNDS):
+            if (file := self.stat(name)) is None:
+                return None
             with suppress(FileChangedError):
                 return file, self.read(file, size=most_bytes)
-        return None
+        raise self.unsettled(name)
 
     @abstractmethod
     def write(self, name: str, data: bytes | memoryview) -> None:
@@ -159,6 +176,20 @@ class Store(ABC):
     def check_writable(self) -> None:
         """Raise InputError for whatever shows, without writing, that writes would fail."""
 
+    def probe(self) -> None:  # noqa: B027
+        """Raise InputError if a few trial writes show that the server cannot hold an artifact."""
+
+    def keeps_deleted(self, name: str) -> bool:
+        """Whether the file's bytes stay, and are billed, once it is deleted. It may be already."""
+        return False
+
+    def unsettled(self, name: str) -> JobError:
+        """The error for a caller that has used up MOST_ROUNDS."""
+        return JobError(
+            f"{self.url_of(name)} changed {MOST_ROUNDS} times in a row while in use. Run the "
+            "command again; if nothing else writes there, the server's ETags are not stable"
+        )
+
     def url_of(self, name: str) -> str:
         return f"{self.location.url.rstrip('/')}/{name}" if name else self.location.url
 
@@ -183,6 +214,12 @@ class Store(ABC):
                 f"{offset + out.nbytes} are needed; it may be truncated"
             )
         return flat_bytes(out)
+
+
+def folders_among(names: Iterable[str], prefix: str) -> list[str]:
+    """For a store that knows all its files: the folders directly under `prefix`."""
+    inside = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return sorted({prefix + name.partition("/")[0] for name in inside if "/" in name})
 
 
 def flat_bytes(data: bytes | bytearray | memoryview) -> memoryview:

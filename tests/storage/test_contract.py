@@ -158,3 +158,11 @@ def test_no_name_leaves_the_folder(place, store):
         with pytest.raises(InputError, match="inside the folder"):
             attempt("../outside")
     assert place.get("outside") == b"kept"
+
+
+def test_folders_are_listed_one_level_at_a_time(place, store):
+    for key in ("in/file", "in/b c/x", "in/a/deep/x", "in/a/y", "inner/z/x"):
+        place.put(key, b"")
+    assert store.list_folders() == ["a", "b c"]
+    assert store.list_folders("a") == ["a/deep"]
+    assert store.list_folders("file") == store.list_folders("none") == []

@@ -7,11 +7,12 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 
-from shardwright.errors import InputError
+from shardwright.errors import InputError, JobError
 from shardwright.storage import FileChangedError, locate, open_store, read_ranges
 from shardwright.storage.hub import HubStore
 from tests.support.s3 import free_port
@@ -58,6 +59,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.log.append(self.path)
+        if self.server.faults:
+            return self.answer(429, headers=self.server.faults.pop(0))
         if self.headers["Authorization"] != "Bearer hush":
             return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         revision, _, name = self.path.partition("/resolve/")[2].partition("/")
@@ -87,6 +90,7 @@ def hub(monkeypatch):
     with serving(Hub) as hub, serving(Cdn) as hub.cdn:
         hub.commits = [{"README.md": b"hello", "sub/a": b"weights", "sub/deep/b": b"more"}]
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        monkeypatch.delenv("HF_ENDPOINT", raising=False)
         monkeypatch.setenv("HF_TOKEN", "hush")
         yield hub
 
@@ -100,6 +104,7 @@ def test_a_hub_read_is_one_request_without_the_token(hub):
     store = new_hub_store()
     assert set(store.list_files()) == {"a", "deep/b"}
     assert set(store.list_files(recursive=False)) == {"a"}
+    assert (store.list_folders(), store.list_folders("deep")) == (["deep"], [])
     file = store.stat("a")
     assert [store.read(file, 1, size) for size in (0, 2, 3)] == [b"", b"ei", b"eig"]
     assert len(hub.log) == 4
@@ -127,13 +132,40 @@ def test_expired_links_and_short_bodies_are_retried(hub):
     assert sum("/resolve/" in path for path in hub.log) == 2
 
 
+def test_threads_share_one_link(hub):
+    store = new_hub_store()
+    file, out = store.stat("a"), memoryview(bytearray(7))
+    read_ranges(store, [(file, at, out[at : at + 1]) for at in range(7)])
+    assert out == b"weights"
+    assert sum("/resolve/" in path for path in hub.log) == 1
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"RateLimit": '"resolvers";r=0;t=287'}, 287),
+        ({"Retry-After": "120"}, 120),
+        ({"RateLimit": '"resolvers";r=9;t=287', "Retry-After": "soon"}, 0),
+    ],
+)
+def test_the_rate_limit_is_waited_out(hub, monkeypatch, headers, seconds):
+    store, slept = new_hub_store(), []
+    monkeypatch.setattr("shardwright.storage.retries.time", SimpleNamespace(sleep=slept.append))
+    hub.faults.append(headers)
+    assert store.read(store.stat("a")) == b"weights"
+    assert [int(pause) for pause in slept] == [seconds]
+    hub.faults.append({"Retry-After": "86400"})
+    with pytest.raises(JobError, match=r"another 86400 s.*HF_TOKEN"):
+        store.read(store.stat("deep/b"))
+
+
 def test_a_gated_model_and_an_unreachable_hub_are_named(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "another")
     store = new_hub_store()
     with pytest.raises(InputError, match=r"gated.*HF_TOKEN"):
         store.read(store.stat("a"))
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(InputError, match="unreachable"):
+    with pytest.raises(JobError, match="unreachable"):
         new_hub_store().list_files()
 
 
@@ -154,6 +186,7 @@ def test_another_file_system_is_read_by_version():
     assert set(files) == {"a", "sub/b"}
     assert set(store.list_files(recursive=False)) == {"a"}
     assert store.list_files("none") == {}
+    assert [store.list_folders(name) for name in ("", "sub", "none")] == [["sub"], [], []]
     assert store.read(files["a"], 1, 2) == b"ei"
     memory.pipe("/model/a", b"WEIGHTS")
     with pytest.raises(FileChangedError):
@@ -170,7 +203,7 @@ def test_http_files_are_read_but_not_listed(tmp_path):
         assert store.stat("none") is None
         with pytest.raises(InputError, match="no folders"):
             store.list_files()
-    with pytest.raises(InputError, match="check the URL"):
+    with pytest.raises(JobError, match="check the URL"):
         open_store(locate(f"http://127.0.0.1:{free_port()}")).stat("job.yaml")
 
 

@@ -55,7 +55,8 @@ def test_every_request_survives_a_fault(s3_server, bucket, proxy, store, fault):
         assert store.retries == sum(request.fault == fault for request in proxy.log)
 
 
-def test_a_short_body_is_continued_and_the_connection_is_kept(bucket, proxy, store):
+def test_a_short_body_is_continued_and_the_connection_is_kept(bucket, proxy, store, monkeypatch):
+    monkeypatch.setattr("shardwright.storage.s3._READ_BYTES", 1000)
     bucket.put("f", DATA)
     proxy.inject("short_body", "GetObject")
     file = store.stat("f")
@@ -172,7 +173,6 @@ def test_listings_and_deletes_span_pages(bucket, proxy, store, monkeypatch):
         ({"AWS_SESSION_TOKEN": "hush"}, "AWS_SESSION_TOKEN"),
         ({"AWS_SESSION_TOKEN": "hush\nmore"}, "line break"),
         ({"AWS_PROFILE": "absent"}, "absent.*AWS_PROFILE"),
-        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:{port}"}, "unreachable.*AWS_ENDPOINT_URL"),
         ({"AWS_ENDPOINT_URL": "127.0.0.1:{port}"}, "http://host:port"),
         ({"AWS_ENDPOINT_URL": "http://me:hush@127.0.0.1:{port}"}, "credentials"),
         ({"SHARDWRIGHT_STALL_SECONDS": "soon"}, "positive number"),

@@ -6,6 +6,8 @@
 
 The `proxy` fixture points AWS_ENDPOINT_URL at it for one test. A Ray cluster that started earlier
 keeps its old environment, so give such a job `proxy.endpoint` as an option.
+
+A job's probe of the server is neither logged nor spoiled, unless `proxy.sees_probes` is set.
 """
 
 import http.client
@@ -21,11 +23,16 @@ from xml.etree import ElementTree
 
 import pytest
 
+from shardwright.storage.s3_probe import PROBE_PREFIX
+
 _ERRORS = {
     "503": (503, "SlowDown"),
     "ExpiredToken": (400, "ExpiredToken"),
     "ThrottlingException": (400, "ThrottlingException"),
     "AccessDenied": (403, "AccessDenied"),
+    "InvalidPart": (400, "InvalidPart"),
+    "NotImplemented": (501, "NotImplemented"),
+    "PreconditionFailed": (412, "PreconditionFailed"),
 }
 FAULTS = {
     *_ERRORS,  # answered without forwarding
@@ -98,6 +105,7 @@ class Rule:
 
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 256
+    sees_probes = False
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -140,6 +148,9 @@ class Proxy(ThreadingHTTPServer):
             self.log.clear()
 
     def admit(self, request):
+        paths = request.deleted_paths or [request.path]
+        if not self.sees_probes and all(PROBE_PREFIX in path for path in paths):
+            return
         with self._lock:
             self.log.append(request)
             fault = next((rule.fault for rule in self._rules if rule.claims(request)), None)
