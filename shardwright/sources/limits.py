@@ -11,6 +11,7 @@ HEADER_BYTES = 32 * MIB
 """Of one safetensors header or shard index."""
 ALL_HEADERS_BYTES = 64 * MIB
 FILES = 4096
+SUBFOLDERS = 4096
 TENSORS = 250_000
 AXES = 8
 ELEMENTS = 1 << 48

@@ -209,11 +209,12 @@ def _source(
 def _completed(
     source: Source, folder: Folder, tensors: dict[str, StoredTensor], lists_others: bool
 ) -> Source:
-    """Subfolders are listed only now, so that a mistyped SOURCE does not walk a whole disk."""
+    """Subfolders are looked at only now, so that a mistyped SOURCE is refused at once."""
     ignoring, read = folder.ignoring, {file.name for file in source.files}
     if not tensors:
         raise InputError(f"--ignore drops every tensor of {folder.url}")
-    listed = folder.with_subfolders() if lists_others else {}
+    subfolders = folder.subfolders() if lists_others else []
+    listed = folder.files | folder.files_in(subfolders) if lists_others else {}
     others = [
         listed[name] for name in sorted(listed.keys() - read) if not ignoring.drops_file(name)
     ]
@@ -221,6 +222,7 @@ def _completed(
         source,
         tensors=tensors,
         other_files=tuple(others),
+        subfolders=tuple(subfolders),
         ignored_files=tuple(sorted(ignoring.files - read)),
         ignored_tensors=tuple(sorted(ignoring.tensors)),
     )

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 
 from shardwright.errors import InputError
+from shardwright.sources.folder import NEVER_AN_ADAPTER
 from shardwright.sources.reading import shown
 from shardwright.sources.source import Source
 
 ADAPTER_FILE = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
-NAMED_ADAPTER = re.compile(r"(?!\.|checkpoint-)([^/]+)/adapter_config\.json")
-"""PEFT saves all but the default adapter in subfolders. `checkpoint-N` are a trainer's history."""
+NAMED_ADAPTER = re.compile(r"([^/]+)/adapter_config\.json")
 TRAINED_BESIDE_ADAPTER = ("non_lora_trainables.bin", "trainable_params.bin", "mm_projector.bin")
 
 
@@ -19,7 +19,8 @@ def refuse_passed_over(source: Source, adapter: Source | None) -> None:
     if not is_merged and _has_adapter(names) and not _has_adapter(source.ignored_files):
         raise _unasked(url, url, "adapter_*")
     if adapter is None:
-        for found in filter(None, map(NAMED_ADAPTER.fullmatch, names)):
+        candidates = (name for name in names if not name.startswith(NEVER_AN_ADAPTER))
+        for found in filter(None, map(NAMED_ADAPTER.fullmatch, candidates)):
             raise _unasked(url, f"{url.rstrip('/')}/{found[1]}", f"{found[1]}/*")
     if ".metadata" in names and any(name.endswith(".distcp") for name in names):
         raise InputError(

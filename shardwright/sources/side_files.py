@@ -8,6 +8,7 @@ from typing import Any
 from shardwright.errors import InputError
 from shardwright.sources import limits
 from shardwright.sources.documents import read_object
+from shardwright.sources.folder import ADAPTER_FOLDER
 from shardwright.sources.reading import (
     LFS_POINTER_BYTES,
     in_parallel,
@@ -29,8 +30,6 @@ from shardwright.sources.tokenizer import (
 )
 from shardwright.storage import File, Location, checked_name, open_store
 
-ADAPTER_FOLDER = "adapter"
-"""Where an adapter's licence or model card goes when the base model has one of that name."""
 LEGAL = re.compile(
     rf"({ADAPTER_FOLDER}/)?(licen[cs]es/[\w -]+|([\w -]*[_ -])?(licen[cs]es?|notices?|copying"
     r"|copyright|patents|authors|attributions?|citation|eula|terms|policy)([_ -][\w -]*)?)"
@@ -106,10 +105,11 @@ def left_out(source: Source, copies: Iterable[Copy]) -> dict[str, str]:
     carried = {copy.file.name for copy in copies if copy.location == source.location}
     opened = {name.partition("/")[0] for name in (*carried, *(f.name for f in source.files))}
     reasons = dict.fromkeys(source.ignored_files, "--ignore")
-    for file in source.other_files:
-        top, slash, _ = file.name.partition("/")
-        name = file.name if top in opened else top + slash
-        if file.name in carried or name in reasons:
+    unopened = (f"{name}/" for name in source.subfolders if name not in opened)
+    for path in (*(file.name for file in source.other_files), *unopened):
+        top, slash, _ = path.partition("/")
+        name = path if top in opened else top + slash
+        if path in carried or name in reasons:
             continue
         if is_for_serving(name):
             reasons[name] = "another folder's tokenizer, template or settings take its place"

@@ -22,7 +22,8 @@ class Source:
     files: tuple[File, ...]
     """Every file that was read for the weights and the settings."""
     other_files: tuple[File, ...]
-    """The rest of the folder and its subfolders, but for what `--ignore` has dropped."""
+    """The rest of the folder, and what matters in its subfolders, but for what `--ignore` drops."""
+    subfolders: tuple[str, ...] = ()
     adapted: dict[str, Expr] = field(default_factory=dict)
     """The tensors that a job's adapter changes or adds, oriented as the source stores them."""
     ignored_files: tuple[str, ...] = ()

@@ -32,7 +32,9 @@ def test_strays_are_left_alone(sharded):
     assert list(source.tensors) == ["a", "c", "b"]
     assert source.generation_config == {"eos_token_id": 2}
     assert names(source.files) == ["config.json", "generation_config.json", FIRST, SECOND, INDEX]
-    assert names(source.other_files) == sorted([*STRAYS, "tokenizer.json", "cl100k_base.tiktoken"])
+    beside = [name for name in STRAYS if "/" not in name]
+    assert source.subfolders == tuple(sorted({n.split("/")[0] for n in STRAYS if "/" in n}))
+    assert names(source.other_files) == sorted([*beside, "tokenizer.json", "cl100k_base.tiktoken"])
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX, SECOND, ""])
