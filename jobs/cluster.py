@@ -3,26 +3,27 @@
 import logging
 import os
 import secrets
-import shlex
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
 
+import psutil
 import ray
 
 from shardwright.errors import InputError, JobError
 from shardwright.gpus import Gpu, find_gpu
+from shardwright.jobs import ray_internals
 from shardwright.jobs.progress import log
 
 ACCELERATOR = "accelerator_type:"
 CONNECT_SECONDS = 5
 # Weights never pass through it, and Ray's default is a third of the machine.
-LOCAL_OBJECT_STORE_BYTES = 256 << 20
+LOCAL_STORE_BYTES = 256 << 20
 LOCAL_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -30,13 +31,10 @@ LOCAL_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 
-IDLE_AGENT = """
-import os, time
-raylet = os.getppid()
-while os.getppid() == raylet:
-    time.sleep(0.2)
-"""
-"""A raylet insists on its agents, and ends if one does."""
+LOCAL_DEFAULTS = {
+    # At Ray's 15, a build takes up to five times as long on a busy machine.
+    "RAY_worker_niceness": "0",
+}
 
 _SPARE_TOKEN = secrets.token_hex(32)
 _is_local = threading.Event()
@@ -89,76 +87,67 @@ def only_gpu() -> Gpu:
 
 @contextmanager
 def _local_cluster() -> Iterator[None]:
-    from ray._private import node, ray_constants, worker
-
     log.info("starting a local Ray")
-    # Even without a dashboard Ray starts its server, which asks the clouds' metadata services
-    # where it is running. A job needs neither that nor the monitors of scaling and logs.
-    with (
-        mock.patch.dict(os.environ, LOCAL_VARIABLES),
-        _some_token(),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server"),
-        mock.patch.object(node.Node, "start_monitor"),
-        mock.patch.object(node.Node, "start_log_monitor"),
-        # Workers share the driver's environment. Under `uv run`, Ray would zip the working
-        # directory for them, models and all.
-        mock.patch.object(worker, "_maybe_modify_runtime_env", return_value=None),
-        _no_agents(),
-        _session("local", include_dashboard=False, object_store_memory=LOCAL_OBJECT_STORE_BYTES),
-    ):
-        _is_local.set()
-        try:
-            yield
-        finally:
-            _is_local.clear()
-
-
-@contextmanager
-def _no_agents() -> Iterator[None]:
-    """They serve a dashboard, metrics and runtime environments. No worker starts until they have
-    loaded, and they outlive a killed Ray by a minute.
-    """
-    from ray._private import services, utils
-
-    start = services.start_ray_process
-    listeners = "metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent"
-    # A raylet takes the last value of a flag, and -1 for a service that is not there.
-    flags = [f"--{listener}_port=-1" for listener in listeners]
-    idle = shlex.join([sys.executable, "-Sc", IDLE_AGENT])
-    flags += [f"--{agent}_agent_command={idle}" for agent in ("dashboard", "runtime_env")]
-
-    def start_process(command: list[str], kind: str, **settings: object) -> object:
-        return start(command + flags if kind == "raylet" else command, kind, **settings)
-
-    with (
-        mock.patch.object(services, "start_ray_process", start_process),
-        mock.patch.object(utils, "get_dashboard_dependency_error"),
-    ):
-        yield
+    variables = LOCAL_DEFAULTS | dict(os.environ) | LOCAL_VARIABLES
+    with mock.patch.dict(os.environ, variables), _some_token(), ray_internals.self_contained():
+        # Workers share the driver's environment, and no agent runs that could make them another.
+        os.environ.pop("RAY_RUNTIME_ENV_HOOK", None)
+        with _session("local", include_dashboard=False, object_store_memory=LOCAL_STORE_BYTES):
+            _is_local.set()
+            try:
+                yield
+            finally:
+                _is_local.clear()
 
 
 @contextmanager
 def _some_token() -> Iterator[None]:
     """Without one, Ray would write a token into the user's home, and say so on stderr."""
-    loader = ray._raylet.AuthenticationTokenLoader.instance()
-    if loader.has_token(ignore_auth_mode=True):
+    is_named = any(map(os.environ.get, ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")))
+    if is_named or (Path.home() / ".ray" / "auth_token").exists():
         yield
         return
-    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=_SPARE_TOKEN):
-        loader.reset_cache()
-        try:
-            yield
-        finally:
-            loader.reset_cache()
+    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=_SPARE_TOKEN), ray_internals.token_reread():
+        yield
 
 
 @contextmanager
 def _remote_cluster(address: str) -> Iterator[None]:
-    if address != "auto":
-        _check_reachable(address)
+    """A driver works through a raylet on its own machine. Ray would wait a minute for one."""
+    heads = _heads_of_raylets_here()
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+    if address == "auto":
+        if not heads:
+            raise JobError(
+                "--address auto: no Ray node runs on this machine. Start one with `ray start`, use "
+                "--address local, or send the job to a cluster with `shardwright submit`"
+            )
+        address = heads[-1]
+    _check_reachable(address)
+    # One host has many names, so only the ports are compared.
+    if address.rpartition(":")[2] not in (head.rpartition(":")[2] for head in heads):
+        raise InputError(
+            f"this machine is no node of the Ray cluster at {address}. Send the job to its Jobs "
+            f"API with `shardwright submit`, or join it first: ray start --address {address}"
+        )
     with _session(address):
         yield
+
+
+def _heads_of_raylets_here() -> list[str]:
+    """From the oldest raylet to the newest. Other jobs' own Rays are not for sharing."""
+    processes = [
+        process.info for process in psutil.process_iter(["name", "cmdline", "create_time"])
+    ]
+    raylets = [process for process in processes if process["name"] == "raylet"]
+    return [
+        flag.partition("=")[2]
+        for raylet in sorted(raylets, key=lambda raylet: raylet["create_time"])
+        if not set(ray_internals.NO_AGENT_FLAGS) <= set(raylet["cmdline"] or ())
+        for flag in raylet["cmdline"] or ()
+        if flag.startswith("--gcs-address=")
+    ]
 
 
 def _check_reachable(address: str) -> None:
@@ -189,9 +178,12 @@ def _session(address: str, **settings: object) -> Iterator[None]:
     ray_handlers = ray_log.handlers
     try:
         try:
-            # Ray puts in two handlers of its own: this one, which exits without a word, ...
-            with mock.patch("ray._private.utils.set_sigterm_handler"):
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+        except SystemExit as stop:
+            # Ray puts in two handlers of its own: one that exits with the signal's number, ...
+            if stop.code == signal.SIGTERM and callable(on_termination):
+                on_termination(signal.SIGTERM, None)
+            raise
         except ray.exceptions.AuthenticationError:
             raise InputError(
                 "the Ray cluster needs its token: set RAY_AUTH_TOKEN, or put it in "
@@ -199,9 +191,10 @@ def _session(address: str, **settings: object) -> Iterator[None]:
             ) from None
         except Exception as error:  # A node that is slow to start raises a bare Exception.
             raise JobError(f"cannot use Ray at {address}: {error}") from None
-        # ... and a native one, which prints a stack trace.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_termination)
+        finally:
+            # ... and a native one, which prints a stack trace.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_termination)
         ray_log.handlers = list(log.handlers) or ray_handlers
         yield
     finally:

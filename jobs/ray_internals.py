@@ -1,0 +1,80 @@
+"""All that Shardwright changes inside Ray, for the local Ray alone. Ray has no setting for these.
+
+If a release renames one of them, starting fails: it never goes on without the change.
+"""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+from ray._private import node, ray_constants, services, utils
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+IDLE_AGENT = """
+import os, time
+raylet = os.getppid()
+while os.getppid() == raylet:
+    time.sleep(0.2)
+"""
+"""A raylet insists on its agents, and ends if one does."""
+NO_AGENT_FLAGS = tuple(
+    # A raylet takes the last value of a flag, and -1 for a service that is not there.
+    f"--{listener}_port=-1"
+    for listener in (
+        "metrics_agent",
+        "metrics_export",
+        "dashboard_agent_listen",
+        "runtime_env_agent",
+    )
+)
+
+
+@contextmanager
+def self_contained() -> Iterator[None]:
+    """A Ray that starts inside this contacts nothing beyond loopback, and runs no agents."""
+    with (
+        # Even without a dashboard Ray starts its server, which asks the clouds' metadata services
+        # where it is running.
+        mock.patch.object(node.Node, "start_api_server"),
+        # Ray takes these two from variables as it is imported, which the caller may have done.
+        # With the first it listens on every interface; with the second, under `uv run`, it zips
+        # the working directory for its workers, models and all.
+        mock.patch.multiple(
+            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+        ),
+        _no_agents(),
+    ):
+        yield
+
+
+@contextmanager
+def token_reread() -> Iterator[None]:
+    """Ray keeps the first token that a process finds, which the next cluster would refuse."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _no_agents() -> Iterator[None]:
+    """They serve a dashboard, metrics and runtime environments. No worker starts until they have
+    loaded, and they outlive a killed Ray by a minute.
+    """
+    start, idle = services.start_ray_process, shlex.join([sys.executable, "-Sc", IDLE_AGENT])
+    flags = [
+        *NO_AGENT_FLAGS,
+        *(f"--{a}_agent_command={idle}" for a in ("dashboard", "runtime_env")),
+    ]
+
+    def start_process(command: list[str], kind: str, **settings: object) -> object:
+        return start(command + flags if kind == "raylet" else command, kind, **settings)
+
+    with (
+        mock.patch.object(services, "start_ray_process", start_process),
+        mock.patch.object(utils, "get_dashboard_dependency_error"),
+    ):
+        yield
