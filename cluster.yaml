@@ -2,7 +2,7 @@
 # of infra/stack.yaml, deployed as `shardwright`. docs/operations.md fills in each REPLACE_ value.
 cluster_name: shardwright
 auth_mode: token
-max_workers: 20
+max_workers: 24
 upscaling_speed: 10
 idle_timeout_minutes: 5
 
@@ -19,6 +19,8 @@ docker:
   container_name: shardwright
   run_options: ["--ulimit nofile=65536:65536", "--env AWS_REGION=REPLACE_REGION"]
 
+# Each worker's resources are written out. Ray would credit a node with 70% of its memory, and with
+# nothing at all if the region lacks one of these instance types.
 head_node_type: head
 available_node_types:
   head:
@@ -40,10 +42,21 @@ available_node_types:
   spot_cpu:
     min_workers: 0
     max_workers: 16
-    resources: {}
+    resources: {CPU: 16, memory: 124554051584}  # 116 of 128 GiB
     node_config:
       <<: *every_node
-      InstanceType: r6in.4xlarge
+      InstanceType: r6i.4xlarge
+      IamInstanceProfile: {Name: shardwright-worker}
+      InstanceMarketOptions: {MarketType: spot}
+
+  # As much memory as the largest GPU node, so that no build rents a GPU for its memory alone.
+  spot_memory:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 32, memory: 253403070464}  # 236 of 256 GiB
+    node_config:
+      <<: *every_node
+      InstanceType: r6i.8xlarge
       IamInstanceProfile: {Name: shardwright-worker}
       InstanceMarketOptions: {MarketType: spot}
 
@@ -52,7 +65,9 @@ available_node_types:
   l40s:
     min_workers: 0
     max_workers: 2
-    resources: {"accelerator_type:L40S": 1}
+    resources: {CPU: 16, GPU: 1, memory: 124554051584, "accelerator_type:L40S": 1}
+    # Ray only selects NVIDIA's runtime, which shows a container no GPU without this.
+    docker: &with_gpus {worker_run_options: ["--env NVIDIA_VISIBLE_DEVICES=all"]}
     labels: {ray.io/accelerator-type: L40S}
     node_config:
       <<: *every_node
@@ -62,7 +77,8 @@ available_node_types:
   h100:
     min_workers: 0
     max_workers: 2
-    resources: {"accelerator_type:H100": 1}
+    resources: {CPU: 16, GPU: 1, memory: 253403070464, "accelerator_type:H100": 1}
+    docker: *with_gpus
     labels: {ray.io/accelerator-type: H100}
     node_config:
       <<: *every_node
@@ -80,12 +96,14 @@ head_setup_commands: []
 worker_setup_commands: []
 
 # These run inside each node's own container. The Jobs API listens on the head's loopback, where
-# `ray dashboard cluster.yaml` reaches it through SSH.
+# `ray dashboard cluster.yaml` reaches it through SSH. The launcher exports OMP_NUM_THREADS=1,
+# which would hold every actor to one thread, however many CPUs it has.
 head_start_ray_commands:
   - ray stop
   - >-
+    env -u OMP_NUM_THREADS
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --object-store-memory=268435456
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=268435456
+  - env -u OMP_NUM_THREADS ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=268435456

@@ -9,15 +9,18 @@ COPY . /checkout
 RUN pip wheel --no-deps --wheel-dir /wheel /checkout
 
 FROM python:3.11-slim-bookworm
-# Ray's autoscaler sets up nodes with ssh and rsync. KubeRay's probes call wget.
+# Ray's autoscaler sets up nodes with ssh and rsync. KubeRay's probes call wget. Triton, which
+# --device cuda uses, compiles a launcher in C.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 # Not in a virtual environment: Ray's launcher uses login shells, which reset PATH.
 ARG EXTRAS=""
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --no-cache-dir "$(echo /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
+    --mount=source=constraints.txt,target=/constraints.txt \
+    pip install --no-cache-dir --constraint /constraints.txt \
+    "$(echo /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
 COPY infra/batch_node.py /opt/shardwright/batch_node.py
 
 # 1000 is also the host's user, who owns the token file that `ray up` mounts into ~/.ray.

@@ -37,14 +37,19 @@ Parameters:
     Default: 4
     MinValue: 2
     Description: The nodes of a multinode job.
+  # Batch refuses an instance type that the region lacks, so each default is one that all have.
+  SpotInstanceTypes:
+    Type: CommaDelimitedList
+    Default: r5,r5d,r6i,r7i
+    Description: For spot jobs. Add r5n and r6in, which have faster networks, where they exist.
   CpuInstanceType:
     Type: String
-    Default: r6in.4xlarge
+    Default: r6i.4xlarge
     Description: For multinode jobs.
   GpuInstanceType:
     Type: String
-    Default: g6e.4xlarge
-    Description: For gpu jobs. Its GPU must be the one that the spec names; this one has an L40S.
+    Default: ""
+    Description: Adds the gpu queue. Its GPU must be the one that the spec names; g6e.4xlarge has an L40S.
   MaxCpus:
     Type: Number
     Default: 256
@@ -61,7 +66,7 @@ Parameters:
   SourceBucket:
     Type: String
     Default: ""
-    Description: The name of one more bucket that jobs may read.
+    Description: The name of one more bucket that jobs may read, or promote from.
   KmsKeyArn:
     Type: String
     Default: ""
@@ -77,7 +82,15 @@ Parameters:
     ConstraintDescription: must be empty, or an IPv4 range no wider than /16
     Description: Where `ray up cluster.yaml` may SSH from. Batch needs none.
 
+Rules:
+  NightlyQueueExists:
+    RuleCondition: !Equals [!Ref NightlyJob, gpu]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref GpuInstanceType, ""]]
+        AssertDescription: NightlyJob=gpu needs a GpuInstanceType, such as g6e.4xlarge
+
 Conditions:
+  HasGpu: !Not [!Equals [!Ref GpuInstanceType, ""]]
   HasSourceBucket: !Not [!Equals [!Ref SourceBucket, ""]]
   HasKmsKey: !Not [!Equals [!Ref KmsKeyArn, ""]]
   HasHubToken: !Not [!Equals [!Ref HubTokenArn, ""]]
@@ -140,6 +153,7 @@ Resources:
 
   # ---- Roles ----
 
+  # Also for promote, rollback and pin: a copy on the server is a GetObject and a PutObject.
   JobPolicy:
     Type: AWS::IAM::ManagedPolicy
     Properties:
@@ -399,7 +413,7 @@ Resources:
       ComputeResources:
         Type: SPOT
         AllocationStrategy: SPOT_PRICE_CAPACITY_OPTIMIZED
-        InstanceTypes: [r5, r5n, r6i, r6in, r7i]
+        InstanceTypes: !Ref SpotInstanceTypes
         Ec2Configuration: [{ImageType: ECS_AL2023}]
         MinvCpus: 0
         MaxvCpus: !Ref MaxCpus
@@ -443,6 +457,7 @@ Resources:
   # One machine with a GPU, for the builders that need it.
   GpuCompute:
     Type: AWS::Batch::ComputeEnvironment
+    Condition: HasGpu
     Properties:
       Type: MANAGED
       ComputeResources:
@@ -458,6 +473,7 @@ Resources:
         SecurityGroupIds: [!Ref Nodes]
   GpuQueue:
     Type: AWS::Batch::JobQueue
+    Condition: HasGpu
     Properties:
       JobQueueName: !Sub ${AWS::StackName}-gpu
       Priority: 1
@@ -468,6 +484,7 @@ Resources:
         - {State: RUNNABLE, Action: CANCEL, MaxTimeSeconds: 600, Reason: "MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT"}
   GpuJob:
     Type: AWS::Batch::JobDefinition
+    Condition: HasGpu
     Properties:
       JobDefinitionName: !Sub ${AWS::StackName}-gpu
       Type: container
@@ -619,7 +636,10 @@ Resources:
         detail-type: [Batch Job State Change]
         detail:
           status: [FAILED]
-          jobQueue: [!Ref SpotQueue, !Ref GpuQueue, !Ref MultinodeQueue]
+          jobQueue: !If
+            - HasGpu
+            - [!Ref SpotQueue, !Ref GpuQueue, !Ref MultinodeQueue]
+            - [!Ref SpotQueue, !Ref MultinodeQueue]
       Targets:
         - Id: alarms
           Arn: !Ref Alarms

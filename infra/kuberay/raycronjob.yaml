@@ -24,8 +24,13 @@ spec:
             containers:
               - name: ray-head
                 image: REPLACE_REGISTRY/shardwright:latest
+                # The driver passes it on to the actors that read the hub.
+                env:
+                  - name: HF_TOKEN
+                    valueFrom: {secretKeyRef: {name: shardwright-hub, key: token, optional: true}}
                 resources:
                   limits: {cpu: "2", memory: 8Gi}
+      # A build keeps twice its rank's file on the node's disk, and is evicted if that is too small.
       workerGroupSpecs:
         - groupName: cpu
           replicas: 1
@@ -40,6 +45,7 @@ spec:
                   image: REPLACE_REGISTRY/shardwright:latest
                   resources:
                     limits: {cpu: "14", memory: 110Gi}
+                    requests: {ephemeral-storage: 200Gi}
         # One group for each value of --gpu whose builder needs the GPU.
         - groupName: l40s
           replicas: 0
@@ -59,3 +65,4 @@ spec:
                   image: REPLACE_REGISTRY/shardwright:latest
                   resources:
                     limits: {cpu: "14", memory: 110Gi, nvidia.com/gpu: "1"}
+                    requests: {ephemeral-storage: 200Gi}

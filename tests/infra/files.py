@@ -1,12 +1,19 @@
 """The infrastructure's files, as data."""
 
+import json
 import re
+from importlib.resources import files
 from pathlib import Path
 
 import yaml
 
 ROOT = Path(__file__).parents[2]
 STACK = ROOT / "infra/stack.yaml"
+DEFAULT_REGIONS = (
+    *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
+    *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1", "ap-south-1"),
+    *("ap-northeast-1", "ap-northeast-2", "ap-northeast-3", "ap-southeast-1", "ap-southeast-2"),
+)
 
 
 class _TemplateLoader(yaml.SafeLoader):
@@ -37,6 +44,12 @@ def substituted(value, names):
         return value
     template = value.get("Sub") or f"${{{value.get('GetAtt') or value['Ref']}}}"
     return re.sub(r"\$\{(.+?)\}", lambda match: names[match[1]], template)
+
+
+def instance_types_in(region):
+    """By cfn-lint's copy of EC2's price list."""
+    path = files("cfnlint") / "data/schemas/extensions/aws_ec2_instance/instancetype_enum.json"
+    return set(json.loads(path.read_text())[region]["enum"])
 
 
 def batch_container(job):

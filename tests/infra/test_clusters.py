@@ -56,7 +56,7 @@ def test_ec2_accepts_each_node_with_a_role_of_the_stack(cluster):
 
 def test_the_jobs_api_needs_a_token_and_a_tunnel(cluster):
     head, worker = (
-        start_options(shlex.split(cluster[f"{role}_start_ray_commands"][-1])[2:])
+        start_options(shlex.split(cluster[f"{role}_start_ray_commands"][-1].split("start", 1)[1]))
         for role in ("head", "worker")
     )
     assert (cluster["auth_mode"], head["dashboard_host"]) == ("token", "127.0.0.1")

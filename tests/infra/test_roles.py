@@ -1,10 +1,13 @@
 """The stack's policies against the S3 requests of real commands, as a proxy records them."""
 
 from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
+import boto3
 import pytest
 
 from shardwright.jobs.cli import run
+from shardwright.storage import locate, open_destination
 from tests.infra.files import resources, substituted
 from tests.support.synthetic import write_llama
 
@@ -49,6 +52,8 @@ def needs(proxy, bucket):
         # S3 admits that a key is missing only to those who may list the bucket.
         if request.status == 404:
             needed.add(("s3:ListBucket", f"/{bucket.name}"))
+        if copied := request.headers["x-amz-copy-source"]:
+            needed.add(("s3:GetObject", "/" + unquote(copied).lstrip("/")))
         if request.operation == "PutObject" and "If-Match" in request.headers:
             needed.add(("s3:GetObject", request.path))
     proxy.clear()
@@ -65,6 +70,24 @@ def check(granted, needed):
     ]
     assert needed - {need for _, need in pairs} == set()
     assert granted - {grant for grant, _ in pairs} == set()
+
+
+def test_the_job_policy_allows_copies_on_the_server_and_small_files_under_dest(bucket, proxy):
+    """Which is what promote, rollback and pin ask of S3."""
+    bucket.put("artifacts/staging/rank0", b"weights")
+    s3, copied = boto3.client("s3"), f"{bucket.name}/artifacts/staging/rank0"
+    target = {"Bucket": bucket.name, "Key": "artifacts/live/rank0"}
+    s3.copy_object(**target, CopySource=copied)
+    target["UploadId"] = s3.create_multipart_upload(**target)["UploadId"]
+    s3.upload_part_copy(**target, PartNumber=1, CopySource=copied)
+    store = open_destination(locate(f"{bucket.url}/artifacts/live"))
+    store.replace("pins/a.json", b"1", None)
+    store.replace("pins/a.json", b"2", store.stat("pins/a.json"))
+    store.delete(["pins/a.json"])
+    granted, needed = grants("JobPolicy", bucket), needs(proxy, bucket)
+    assert ("s3:GetObject", f"/{copied}") in needed
+    for action, path in needed:
+        assert any(action == grant and fnmatchcase(path, paths) for grant, paths in granted)
 
 
 @pytest.mark.slow

@@ -8,7 +8,16 @@ import sys
 import botocore.session
 from botocore.validate import validate_parameters
 
-from tests.infra.files import ROOT, STACK, batch_container, load, resources, substituted
+from tests.infra.files import (
+    DEFAULT_REGIONS,
+    ROOT,
+    STACK,
+    batch_container,
+    instance_types_in,
+    load,
+    resources,
+    substituted,
+)
 
 OFFLINE_CFN_LINT = """
 import sys
@@ -57,7 +66,29 @@ def test_the_schedule_submits_a_job_that_exists_and_that_its_role_allows():
 
 def test_a_failure_in_any_queue_raises_the_alarm():
     watched = resources("Events::Rule")["JobFailed"]["EventPattern"]["detail"]["jobQueue"]
-    assert {queue["Ref"] for queue in watched} == resources("Batch::JobQueue").keys()
+    condition, with_gpu, without = watched["If"]
+    queues = resources("Batch::JobQueue").keys()
+    always = {
+        name for name in queues if load(STACK)["Resources"][name].get("Condition") != condition
+    }
+    assert {queue["Ref"] for queue in with_gpu} == queues
+    assert {queue["Ref"] for queue in without} == always
+
+
+def test_the_defaults_name_only_instance_types_that_every_region_has():
+    stack, asked = load(STACK), set()
+    defaults = {name: parameter.get("Default") for name, parameter in stack["Parameters"].items()}
+    assert stack["Conditions"]["HasGpu"] == {"Not": [{"Equals": [{"Ref": "GpuInstanceType"}, ""]}]}
+    assert defaults["GpuInstanceType"] == ""
+    for name, compute in resources("Batch::ComputeEnvironment").items():
+        if stack["Resources"][name].get("Condition") != "HasGpu":
+            types = compute["ComputeResources"]["InstanceTypes"]
+            for entry in types if isinstance(types, list) else [types]:
+                asked |= set(substituted(entry, defaults).split(","))
+    assert len(asked) > 3
+    for region in DEFAULT_REGIONS:
+        offered = instance_types_in(region)
+        assert asked <= offered | {name.partition(".")[0] for name in offered}, region
 
 
 def test_no_port_can_be_opened_to_the_world():
@@ -78,3 +109,13 @@ def test_the_image_holds_the_package_and_what_batch_starts():
     script = batch_container(resources("Batch::JobDefinition")["MultinodeJob"])["Command"][1]
     (copied,) = re.findall(rf"^COPY (\S+) {script}$", dockerfile, re.MULTILINE)
     assert {"pyproject.toml", "shardwright", *linked, copied} <= set(context)
+
+
+def test_the_image_has_the_tested_versions_and_a_compiler():
+    dockerfile = (ROOT / "infra/Dockerfile").read_text().replace("\\\n", "")
+    source, target = re.search(r"--mount=source=(\S+),target=(\S+)", dockerfile).groups()
+    assert f"!{source}\n" in (ROOT / ".dockerignore").read_text()
+    assert re.search(rf"pip install .*--constraint {target} ", dockerfile)
+    assert {"gcc", "libc6-dev"} <= set(re.search(r"apt-get install (.*)", dockerfile)[1].split())
+    version = load("infra/kuberay/rayjob.yaml")["spec"]["rayClusterSpec"]["rayVersion"]
+    assert f"\nray=={version}\n" in (ROOT / source).read_text()
