@@ -3,14 +3,14 @@
 import os
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardwright.errors import InputError, JobError
 from shardwright.storage import Location, open_store
 from shardwright.version import __version__
 
-# Credentials are not among these: each node has its own, and none crosses the cluster.
+# AWS's credentials are not among these: each node has its own.
 SHARED_VARIABLES = (
     *("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"),
     *("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "SHARDWRIGHT_"),
@@ -22,12 +22,17 @@ class Briefing:
     """What a worker must have in common with the driver."""
 
     version: str
-    variables: dict[str, str]
+    variables: dict[str, str] = field(repr=False)
+    """They hold the hub's token if the work reads the hub."""
     locations: tuple[Location, ...]
 
     @classmethod
     def of_driver(cls, locations: tuple[Location, ...]) -> "Briefing":
         variables = {k: v for k, v in os.environ.items() if k.startswith(SHARED_VARIABLES)}
+        if any(location.url.startswith("hf://") for location in locations):
+            from shardwright.storage.hub import hub_variables
+
+            variables |= hub_variables()
         return cls(__version__, variables, locations)
 
 
@@ -36,6 +41,9 @@ class Worker:
 
     def prepare(self) -> None:
         """Check and load what the work needs. An error here fails the job."""
+
+    def ping(self) -> None:
+        """Returns once the actor has started, and fails if it has died."""
 
     def enlist(self, briefing: Briefing) -> None:
         node = socket.gethostname()

@@ -2,8 +2,6 @@
 
 from importlib.util import find_spec
 
-import ray
-
 from shardwright.actors.calibrator import FittingActor, MeasuringActor
 from shardwright.blocks import parameters
 from shardwright.calibration.batches import token_batches
@@ -50,19 +48,14 @@ def _measure(
     batches, memory_bytes = token_batches(shelf.calibration), shelf.calibration.measuring_bytes
     log.info(f"calibrating on {sum(ids.size for ids in batches):,} tokens")
     on_gpu = options.device == "cuda" or (options.device == "auto" and bool(cluster.gpu_types()))
-    cpus = 1 if on_gpu else _threads()
-    demand = Demand("calibrate", memory_bytes, cpus, gpus=int(on_gpu))
+    demand = Demand("calibrate", memory_bytes, gpus=int(on_gpu))
+    if not on_gpu:
+        demand = demand.with_threads(MOST_THREADS, options.timeout)
     arguments = shelf, batches, options.device if on_gpu else "cpu"
     pool = Pool(MeasuringActor, arguments, demand, timeout=options.timeout, locations=locations)
     with step("calibrate"), pool:
         for index, _ in pool.map("measure", layers):
             log.debug(f"calibrate: layer {index} is measured")
-
-
-def _threads() -> int:
-    """A shared cluster may never have a whole node free, so there it is half of one."""
-    cpus = max(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
-    return min(max(cpus // 2 if cluster.can_grow() else cpus, 1), MOST_THREADS)
 
 
 def _fit(

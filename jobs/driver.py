@@ -75,6 +75,7 @@ class _Job:
         if current := self._current_if_unchanged(draft):
             log.info("nothing has changed since the current artifact was made")
             return current
+        self._store.probe()
         spec = spec and self._with_builder(blueprint, spec)
         with Lease(self._store, "use") as lease:
             folders = [_engines_folder(blueprint, spec)] if spec else []

@@ -49,3 +49,8 @@ def gc(
     print(
         f"{remove} {len(garbage.files)} file(s), {size}; {abort} {len(garbage.uploads)} upload(s)"
     )
+    if garbage.files and store.keeps_deleted(garbage.files[-1].name):
+        print(
+            "the bucket keeps old versions, so this frees no space until a lifecycle rule "
+            "(NoncurrentVersionExpiration) removes them"
+        )

@@ -115,10 +115,7 @@ class Pool:
             if self._calls:
                 continue
             if time.monotonic() >= deadline:
-                raise JobError(
-                    f"no worker came within {self._timeout:g} s: {self._demand.unmet()}. Add or "
-                    "free such a node, or raise --timeout"
-                )
+                raise self._demand.never_came(self._timeout)
             log.info(f"waiting for a worker to {self._demand.purpose}, with {self._demand}")
 
     def _admit(self, reference: ray.ObjectRef) -> None:
@@ -150,7 +147,7 @@ class Pool:
         """A node takes many actors with it, and an item must not use up its tries on the dead."""
         while self._free_slots:
             actor = self._free_slots.popleft()
-            self._calls[actor.__ray_ready__.remote()] = actor, None
+            self._calls[actor.ping.remote()] = actor, None
 
     def _kept_dying(self, lost: "_LostError") -> JobError:
         return JobError(

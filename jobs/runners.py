@@ -40,7 +40,7 @@ def load_engines(
 def _running(artifact: Artifact, address: str | None, timeout: float) -> Iterator[LoadedModel]:
     spec = _runnable_spec(artifact)
     ranks = artifact.manifest.checkpoint.recipe.split.ranks()
-    demand = Demand("run an engine", cpus=0, gpus=1, gpu_type=spec.gpu)
+    demand = Demand("run an engine", cpus=0, gpus=1, gpu_type=spec.gpu, spreads=False)
     with cluster.connected(address):
 
         def lacking() -> JobError:
@@ -55,7 +55,7 @@ def _running(artifact: Artifact, address: str | None, timeout: float) -> Iterato
         runner = ray.remote(Runner).options(**demand.ray_options())
         runners = [runner.remote(artifact, rank) for rank in ranks]
         try:
-            placed = [actor.__ray_ready__.remote() for actor in runners]
+            placed = [actor.ping.remote() for actor in runners]
             if ray.wait(placed, num_returns=len(placed), timeout=timeout)[1]:
                 raise lacking()
             yield LoadedModel(artifact, EngineBackend(artifact, spec, runners))

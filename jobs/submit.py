@@ -15,6 +15,7 @@ import yaml
 
 from shardwright.errors import InputError, JobError
 from shardwright.jobs.commands import jobs_of
+from shardwright.jobs.deadline import within
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.flags import Flags
 from shardwright.jobs.progress import log
@@ -27,8 +28,9 @@ Client = Any
 
 ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
-CONNECT_SECONDS = 5
-ANSWER_SECONDS = 60
+ANSWER_SECONDS = 20
+"""Ray's own client waits for ever."""
+SEND_SECONDS = 600
 SPEC_NAME = "job.yaml"
 FILE_SETTINGS = ("config", "calibration", "fp8_scales", "prompts")
 """These travel with the job if they name a file on this machine, of at most FILE_BYTES."""
@@ -78,7 +80,7 @@ def submit(
     )
     try:
         with _explained(address, f"the cluster at {address} did not take the job"):
-            _send(client, job_id, settings, log_format)
+            within(SEND_SECONDS, lambda: _send(client, job_id, settings, log_format))
         fields = {"event": "submitted", "job_id": job_id, "address": address}
         log.info(f"submitted {job_id} to {address}", extra={"fields": fields})
         if no_wait:
@@ -135,18 +137,11 @@ def _explain_paths(settings: list[dict[str, Any]]) -> None:
 def _connect(address: str) -> Client:
     from ray.job_submission import JobSubmissionClient
 
-    class BoundedClient(JobSubmissionClient):  # type: ignore[misc]
-        """Ray's own waits for ever."""
-
-        def _do_request(self, *request: Any, **options: Any) -> Any:
-            timeout = CONNECT_SECONDS, ANSWER_SECONDS
-            return super()._do_request(*request, timeout=timeout, **options)
-
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     logging.getLogger("ray").setLevel(logging.ERROR)
     # Ray's client prefers the environment to the address that it is given.
     os.environ[ADDRESS_VARIABLES[0]] = address
-    return BoundedClient(address)
+    return within(ANSWER_SECONDS, lambda: JobSubmissionClient(address))
 
 
 def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], log_format: LogFormat) -> None:
@@ -181,7 +176,7 @@ def _follow(client: Client, job_id: str) -> int:
             print(printable(text), end="", file=sys.stderr, flush=True)
 
     asyncio.run(relay_log())
-    job = client.get_job_info(job_id)
+    job = within(ANSWER_SECONDS, lambda: client.get_job_info(job_id))
     if not job.status.is_terminal():
         raise ConnectionAbortedError
     if job.driver_exit_code in (0, 1, 2):

@@ -69,11 +69,9 @@ def verify_on_cluster(
     from shardwright.jobs.pool import Pool
     from shardwright.verification.memory import verification_bytes
 
-    # Ray gives an actor as many threads for arithmetic as it has CPUs.
-    free = int(ray.available_resources().get("CPU", 0))
-    largest = int(max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]))
-    cpus = max(min(free, largest, MOST_CPUS), 1)
-    demand = Demand("verify", verification_bytes(artifact.manifest, gate), cpus)
+    demand = Demand("verify", verification_bytes(artifact.manifest, gate))
+    free = int(ray.available_resources().get("CPU", 0)) if demand.fits_a_node() else MOST_CPUS
+    demand = demand.with_threads(min(max(free, 1), MOST_CPUS), timeout)
     locations = (artifact.location, *(at.location for at in (source, adapter) if at))
     with Pool(VerifierActor, (), demand, timeout=timeout, locations=locations) as pool:
         return pool.call("verify", (artifact, source, adapter, gate))

@@ -21,7 +21,7 @@ from shardwright.storage import (
     WriteConflictError,
     combine_crc32,
 )
-from shardwright.storage.store import MAX_PARTS
+from shardwright.storage.store import MAX_PARTS, MOST_ROUNDS
 
 PART_BYTES = 32 << 20
 PARTS_IN_FLIGHT = 4
@@ -48,7 +48,7 @@ def find_claimed(store: Store, name: str) -> Claim | None:
 def store_once(store: Store, name: str, path: Path) -> Claim:
     """The claim that stands, which may be for another job's bytes."""
     own = _upload(store, name, path)
-    while True:
+    for _ in range(MOST_ROUNDS):
         record = store.read_latest(record_name(name))
         if standing := _honour(store, record):
             if standing != own:
@@ -59,6 +59,7 @@ def store_once(store: Store, name: str, path: Path) -> Claim:
         previous = record[0] if record else None
         with suppress(WriteConflictError):
             store.replace(record_name(name), own.model_dump_json().encode(), previous)
+    raise store.unsettled(record_name(name))
 
 
 def _honour(store: Store, record: tuple[File, bytes] | None) -> Claim | None:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardwright.errors import JobError
 from shardwright.storage import File, FileChangedError, Store
+from shardwright.storage.store import MOST_ROUNDS
 
 LEASES = "leases"
 LEASE_NAME = re.compile(rf"{LEASES}/[0-9a-f]{{16}}\.json")
@@ -80,12 +81,13 @@ class Lease:
 
 
 def leased(store: Store, intent: Intent, expire_seconds: float = EXPIRE_SECONDS) -> set[str]:
-    while True:
+    for _ in range(MOST_ROUNDS):
         # One that was renewed or released between the listing and the read means another look.
         with suppress(FileChangedError):
             live = [f for f in lease_files(store) if is_live(f, expire_seconds)]
             found = filter(None, (read_terms(store, file) for file in live))
             return {name for terms in found if terms.intent == intent for name in terms.folders}
+    raise store.unsettled(LEASES)
 
 
 def lease_files(store: Store) -> list[File]:

@@ -6,6 +6,7 @@ from shardwright.artifact.artifact import HISTORY, MANIFEST, find_manifest
 from shardwright.artifact.manifest import Manifest
 from shardwright.errors import JobError
 from shardwright.storage import Store, WriteConflictError
+from shardwright.storage.store import MOST_ROUNDS
 
 
 class Publication:
@@ -23,7 +24,7 @@ class Publication:
         text = manifest.model_dump_json(indent=1).encode()
         kept = f"{HISTORY}/{manifest.created:%Y%m%dT%H%M%S.%fZ}-{manifest.checkpoint.id}.json"
         store.write(kept, text)
-        while True:
+        for _ in range(MOST_ROUNDS):
             with suppress(WriteConflictError):
                 store.replace(MANIFEST, text, self._file)
                 return manifest
@@ -36,3 +37,4 @@ class Publication:
                 )
             if winner.verification or not manifest.verification:
                 return winner
+        raise store.unsettled(MANIFEST)

@@ -14,6 +14,7 @@ from shardwright.kernels import NonFiniteError
 from shardwright.planning.pieces import Piece
 from shardwright.planning.schedule import DirectPart, JoinedPart, Unit
 from shardwright.storage import FileChangedError, Part, UploadGoneError, crc32
+from shardwright.storage.store import MOST_ROUNDS
 
 PARTS_IN_FLIGHT = 8
 
@@ -50,13 +51,15 @@ class Converter:
         workspace, store = self._workspace, self._workspace.store
         data = memoryview(bytearray(part.span.size))
         data[: len(part.header)] = part.header
-        while True:
+        for _ in range(MOST_ROUNDS):
             try:
                 self._read_staged(part, data[len(part.header) :])
                 break
             except FileChangedError:
                 # A job that shares the attempt may be staging the same bytes again.
                 self._staged_file.cache_clear()
+        else:
+            raise store.unsettled(workspace.folder)
         upload = workspace.uploads[part.span.file]
         return store.write_part(upload, part.number, part.span.offset, data)
 

@@ -17,6 +17,7 @@ from shardwright.storage import (
     WriteConflictError,
     open_store,
 )
+from shardwright.storage.store import MOST_ROUNDS
 
 REQUESTS_IN_FLIGHT = 16
 
@@ -57,7 +58,7 @@ class Workspace(BaseModel):
     ) -> "Workspace":
         """The attempt that an earlier or concurrent job began, if it can go on; else a new one."""
         record = f"{folder}/uploads.json"
-        while True:
+        for _ in range(MOST_ROUNDS):
             previous, text = store.read_latest(record) or (None, b"")
             if previous:
                 found = cls.model_validate_json(text)
@@ -79,6 +80,7 @@ class Workspace(BaseModel):
                 store.replace(record, begun.model_dump_json().encode(), previous)
                 return begun
             begun.abort_uploads()
+        raise store.unsettled(record)
 
     @property
     def store(self) -> Store:
