@@ -77,7 +77,7 @@ def _checkpoint_reasons(current: Manifest, blueprint: Blueprint, options: Option
     if current.adapter and blueprint.adapter:
         yield from _origin_reasons("adapter", current.adapter, blueprint.adapter)
     before, after = current.checkpoint.recipe, blueprint.recipe
-    if blueprint.source:
+    if blueprint.config:
         yield from _differences("--config's ", current.config_overrides, blueprint.config_overrides)
         given = options.model_dump(mode="json", exclude=HOW_TO_RUN | ENGINE_SETTINGS)
         earlier = Options().model_dump(mode="json") | current.options

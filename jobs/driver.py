@@ -128,6 +128,7 @@ class _Job:
             return amend(self._store, current, self._options.labels)
         if current := held_back(self._publication, draft, self._options, engines_folder):
             return current
+        self._store.probe()
         spec = spec and self._with_builder(blueprint, spec)
         with Lease(self._store, "use") as lease:
             folders = [engines_folder(blueprint, spec)] if spec else []

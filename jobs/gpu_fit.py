@@ -36,7 +36,7 @@ def gpu_fit(gpu: str, draft: Draft, rank_bytes: Sequence[int], options: Options)
     if (memory := memory_bytes(gpu)) is None:
         return None
     blueprint, usable = draft.blueprint, int(USABLE * memory)
-    recipe, config = blueprint.recipe, blueprint.source.config if blueprint.source else {}
+    recipe, config = blueprint.recipe, blueprint.config
     if spec := draft.engine_spec:
         limits = spec.limits
         batch, seq_len, input_len = limits.max_batch_size, limits.max_seq_len, limits.max_input_len
@@ -75,8 +75,8 @@ def gpu_fit(gpu: str, draft: Draft, rank_bytes: Sequence[int], options: Options)
 def _caches(draft: Draft) -> list[list[Cached]] | None:
     """For each rank. A Hugging Face folder has one, and its model need not have blocks."""
     blueprint = draft.blueprint
-    if blueprint.recipe.format == "hf":
-        layers = cache_sizes.of_settings(blueprint.source.config if blueprint.source else {})
+    if blueprint.blocks is None:
+        layers = cache_sizes.of_settings(blueprint.config)
         return None if layers is None else [layers]
-    stacks, ranks = blueprint.model.stacks, blueprint.recipe.split.ranks()
+    stacks, ranks = blueprint.blocks.stacks, blueprint.recipe.split.ranks()
     return [[c for stack in stacks for c in cache_sizes.of_blocks(stack, rank)] for rank in ranks]

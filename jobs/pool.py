@@ -124,10 +124,7 @@ class Pool:
             if self._crew.is_busy_for_others(self) and self._fits_a_node:
                 since = now
             if now - since >= self._timeout:
-                raise JobError(
-                    f"no worker came within {self._timeout:g} s: {self._demand.unmet()}. Add or "
-                    "free such a node, or raise --timeout"
-                )
+                raise self._demand.never_came(self._timeout)
             if now - noticed >= WAIT_NOTICE_SECONDS:
                 noticed, self._fits_a_node = now, self._demand.fits_a_node()
                 log.info(f"waiting for a worker to {self._demand.purpose}, with {self._demand}")

@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 from itertools import islice
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -73,7 +73,7 @@ class Artifact:
         plain = {name: tensors[name] for name, w in self.weights.items() if w.quant is None}
         coded = {name: w.value for name, w in self.weights.items() if w.quant}
         settings = {key: value for key, value in config.items() if key != "quantization_config"}
-        return Source(self.location, "safetensors", settings, {}, plain, (), (), coded)
+        return Source(self.location, "safetensors", settings, {}, plain, (), (), adapted=coded)
 
     def rank_weights(self, stack: Stack, rank: Rank) -> RankWeights:
         checkpoint = self.manifest.checkpoint

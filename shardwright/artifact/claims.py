@@ -22,7 +22,7 @@ from shardwright.storage import (
     WriteConflictError,
     combine_crc32,
 )
-from shardwright.storage.store import MAX_PARTS
+from shardwright.storage.store import MAX_PARTS, MOST_ROUNDS
 
 PART_BYTES = 32 << 20
 PARTS_IN_FLIGHT = 4
@@ -54,7 +54,7 @@ def store_once(store: Store, name: str, path: Path) -> Claim:
 def claim_once(store: Store, name: str, upload: Callable[[], Claim]) -> Claim:
     """The same, for bytes that `upload` sends, leaving the upload unfinished."""
     own = upload()
-    while True:
+    for _ in range(MOST_ROUNDS):
         record = store.read_latest(record_name(name))
         if standing := _honour(store, record):
             if standing != own:
@@ -65,6 +65,7 @@ def claim_once(store: Store, name: str, upload: Callable[[], Claim]) -> Claim:
         previous = record[0] if record else None
         with suppress(WriteConflictError):
             store.replace(record_name(name), own.model_dump_json().encode(), previous)
+    raise store.unsettled(record_name(name))
 
 
 def _honour(store: Store, record: tuple[File, bytes] | None) -> Claim | None:

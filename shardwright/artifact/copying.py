@@ -14,6 +14,7 @@ from shardwright.artifact.records import Finished, find_record, record_name
 from shardwright.errors import InputError, JobError
 from shardwright.storage import File, Store, UploadGoneError, WriteConflictError, crc32
 from shardwright.storage.copying import copy_parts, damaged
+from shardwright.storage.store import MOST_ROUNDS
 
 FILES_IN_FLIGHT = 4
 SMALL_BYTES = 64 << 10
@@ -45,7 +46,7 @@ def copy_folder(
         raise InputError(f"{source.url_of(record.folder)} has an id that no job gives")
     kind = "checkpoints" if isinstance(record, Checkpoint) else "engines"
     id, attempts = record.id, 0
-    while True:
+    for _ in range(MOST_ROUNDS + len(record.files)):
         copy = cast(Finished, record.model_copy(update={"id": id, "folder": f"{kind}/{id}"}))
         lease.hold(copy.folder)
         try:
@@ -58,6 +59,7 @@ def copy_folder(
             attempts += 1
             if attempts == MOST_ATTEMPTS + len(record.files):
                 raise
+    raise dest.unsettled(f"{kind}/{id}")
 
 
 class _FolderCopy:
@@ -101,10 +103,12 @@ class _FolderCopy:
         return True
 
     def _state(self, name: str) -> None:
-        while not self._is_stated(name):
+        for _ in range(MOST_ROUNDS):
+            if self._is_stated(name):
+                return None
             with suppress(WriteConflictError):
                 return self._dest.replace(name, self._record.model_dump_json().encode(), None)
-        return None
+        raise self._dest.unsettled(name)
 
     def _original(self, entry: FileEntry) -> File:
         name = f"{self._folder}/{entry.name}"

@@ -26,6 +26,7 @@ def promote(
     source, manifest, contents = artifact.store, artifact.manifest, contents_of(artifact.manifest)
     if current := publication.held_back(lambda rejection: rejection.contents == contents):
         return current
+    dest.probe()
     current = publication.current
     # An earlier copy may have had to take other ids.
     named = current if current and contents_of(current) == contents else manifest

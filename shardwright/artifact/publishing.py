@@ -16,6 +16,7 @@ from shardwright.artifact.history import (
 from shardwright.artifact.manifest import MOST_PREDECESSORS, Manifest
 from shardwright.errors import JobError
 from shardwright.storage import Store, WriteConflictError
+from shardwright.storage.store import MOST_ROUNDS
 
 
 class Publication:
@@ -49,7 +50,7 @@ class Publication:
         if current := self.held_back(lambda rejection: rejection.covers(manifest)):
             return current
         store.write(kept, text)
-        while True:
+        for _ in range(MOST_ROUNDS):
             with suppress(WriteConflictError):
                 store.replace(MANIFEST, text, self._file)
                 self.is_published = True
@@ -67,6 +68,7 @@ class Publication:
                 )
             if winner.verification or not manifest.verification:
                 return amend(store, winner, manifest.labels)
+        raise store.unsettled(MANIFEST)
 
     def _as_successor(self, manifest: Manifest) -> Manifest:
         current = self.current
@@ -90,11 +92,15 @@ def amend(store: Store, manifest: Manifest, labels: Mapping[str, str], **fields:
         return manifest
     is_stored = False
     for name in (kept_name(name_of(manifest)), MANIFEST):
-        while (found := find_manifest(store, name)) and name_of(found[1]) == name_of(manifest):
+        for _ in range(MOST_ROUNDS):
+            if not (found := find_manifest(store, name)) or name_of(found[1]) != name_of(manifest):
+                break
             with suppress(WriteConflictError):
                 store.replace(name, _text(amended(found[1])), found[0])
                 is_stored = True
                 break
+        else:
+            raise store.unsettled(name)
     if not is_stored:
         raise JobError(f"gc has removed {store.url_of(kept_name(name_of(manifest)))} meanwhile")
     return amended(manifest)

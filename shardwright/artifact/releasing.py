@@ -20,6 +20,7 @@ from shardwright.artifact.manifest import Manifest
 from shardwright.artifact.records import is_stored
 from shardwright.errors import InputError, JobError
 from shardwright.storage import WriteConflictError
+from shardwright.storage.store import MOST_ROUNDS
 
 
 def roll_back(history: History, name: str) -> str | None:
@@ -30,6 +31,7 @@ def roll_back(history: History, name: str) -> str | None:
     """
     store, current = history.store, history.current
     assert current
+    store.probe()
     with _kept_from_gc(history, name) as (target, text):
         left = name_of(current)
         is_undo = history.is_rejected(target) and left in predecessors_of(store, target)
@@ -88,7 +90,7 @@ def _make_current(history: History, left: str, name: str, text: bytes) -> None:
     # S3's versions are hashes of the bytes. Random white space keeps a job that began while this
     # manifest was last current from taking it for untouched.
     text += bytes(secrets.choice(b" \t") for _ in range(64)) + b"\n"
-    while True:
+    for _ in range(MOST_ROUNDS):
         with suppress(WriteConflictError):
             return store.replace(MANIFEST, text, file)
         file, winner = find_manifest(store, MANIFEST) or (None, None)
@@ -99,3 +101,4 @@ def _make_current(history: History, left: str, name: str, text: bytes) -> None:
                 f"another artifact became current at {store.location.url} meanwhile, and stays "
                 f"so. See `shardwright history {store.location.url}` before you roll back again"
             )
+    raise store.unsettled(MANIFEST)

@@ -38,6 +38,8 @@ class Blueprint:
     """Files whose checksums are known beforehand."""
     adapter: Origin | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    """The source's settings. An artifact as the source has none."""
     calibration: Calibration | None = None
     """If so, `output` has every shape, but can be converted only after `with_scales`."""
     fitted_output: Callable[[Model], Output] | None = None
@@ -100,6 +102,7 @@ def blueprint_of(
         copies,
         adapter=origin_of(adapter, copies) if adapter else None,
         config_overrides=described.config_overrides,
+        config=source.config,
     )
 
 

@@ -270,7 +270,7 @@ def test_compressed_tensors_that_contradict_the_settings(tmp_path, weights, chan
 )
 def test_settings_left_over_plain_floats_are_dropped(tmp_path, settings):
     folder = edited("llama", tmp_path / "in", stating(settings))
-    assert "quantization_config" not in blueprint_of(folder).source.config
+    assert "quantization_config" not in blueprint_of(folder).config
     assert_converts_like(tiny_source("llama"), folder, tmp_path / "out")
 
 
