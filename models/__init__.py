@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.binding import Config, Weights, require_plain_decoding, special_tokens
 from shardwright.binding.adapter import merge_adapter
 from shardwright.binding.family import Family
 from shardwright.binding.overrides import refuse_unread
-from shardwright.binding.prequantized import PrequantizedWeights, is_prequantized
+from shardwright.binding.prequantized import Decoded, PrequantizedWeights, is_prequantized
 from shardwright.binding.table import HEAD, decoder_config, weight_table
 from shardwright.blocks import Model
-from shardwright.errors import InputError, UnsupportedError
+from shardwright.errors import UnsupportedError
 from shardwright.models.families import FAMILIES, USUAL
 from shardwright.sources.source import Source
+from shardwright.tensors import Expr, StoredTensor
 from shardwright.tensors.weight import Weight
 
 DRAFT = "mtp.*"
@@ -24,14 +25,28 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return FAMILIES.get(str(config.get("model_type")).lower(), USUAL)
 
 
+def decode(source: Source) -> Decoded:
+    return Decoded(Config(source.config), source.tensors, family_of(source.config).is_conv1d)
+
+
+def weights_of(source: Source) -> dict[str, Weight]:
+    """By their names as floating-point tensors. An adapter changes only their values."""
+    weights = decode(source).weights()
+    for name, value in source.adapted.items():
+        weights[name] = replace(weights.get(name, Weight(name, value)), value=value)
+    return weights
+
+
 def table_of(source: Source) -> list[Weight]:
     """In the order in which the tensors are stored, and without buffers."""
+
+    def place(weight: Weight) -> tuple[str, int]:
+        tensor = next(weight.value.views()).tensor
+        return tensor.file.name, tensor.offset
+
     family = family_of(source.config)
-    values = {name: tensor.view() for name, tensor in source.tensors.items()} | source.adapted
-    places = {name: next(value.views()).tensor for name, value in values.items()}
-    names = sorted(values, key=lambda name: (places[name].file.name, places[name].offset))
-    kept = {name: values[name] for name in names if not re.fullmatch(family.buffers, name)}
-    return weight_table(kept, family, Config(source.config))
+    kept = (w for w in weights_of(source).values() if not re.fullmatch(family.buffers, w.name))
+    return weight_table(sorted(kept, key=place), family, Config(source.config))
 
 
 def describe(
@@ -46,7 +61,7 @@ def describe(
         config.refuse("model_type", reason, UnsupportedError)
     weights = Weights(source.tensors, source.adapted)
     if is_prequantized(config, source.tensors):
-        weights = PrequantizedWeights(config, source.tensors)
+        weights = PrequantizedWeights(decode(source), source.adapted)
     require_plain_decoding(config)
     model = blocks(config, weights)
     weights.ignore(DRAFT, "a draft layer, which only --format hf carries")
@@ -56,14 +71,31 @@ def describe(
     return replace(model, tokens=tokens).with_paths(), weights.ignored
 
 
+@dataclass(frozen=True, slots=True)
+class _AsFloats(StoredTensor):
+    """A quantised matrix, which an adapter's merge takes for a stored floating-point tensor."""
+
+    value: Expr
+
+    @classmethod
+    def of(cls, weight: Weight) -> "_AsFloats":
+        codes, value = weight.stored[0], weight.value
+        place = codes.location, codes.file, codes.offset
+        return cls(weight.name, value.dtype, value.shape, (), *place, value)
+
+    def view(self) -> Expr:  # type: ignore[override]
+        return self.value
+
+
 def with_adapter(
     source: Source, adapter: Source, leave_out: tuple[str, ...] = ()
 ) -> tuple[Source, tuple[str, ...]]:
     """The source as it was trained, and the adapter's tensors for the modules of `leave_out`."""
     config, family = Config(source.config), family_of(source.config)
-    if is_prequantized(config, source.tensors):
-        raise InputError("--lora cannot be merged into a quantised source; give its original")
-    key, has_head = "tie_word_embeddings", any(map(HEAD.fullmatch, source.tensors))
+    decoded = decode(source)
+    floats = {name: _AsFloats.of(weight) for name, weight in decoded.coded.items()}
+    tensors: dict[str, StoredTensor] = {**decoded.plain, **floats}
+    key, has_head = "tie_word_embeddings", any(map(HEAD.fullmatch, tensors))
     tied = decoder_config(config).flag(key, family.ties_by_default or not has_head)
     stackings = {weight.stacking for weight in table_of(source)} - {None, "outputs_first"}
     has_own_table = any(name.endswith("embed_tokens.weight") for name in source.tensors)
@@ -75,7 +107,7 @@ def with_adapter(
         return module if module.endswith("embed_tokens") and has_own_table else renamed
 
     merged = merge_adapter(
-        source,
+        replace(source, tensors=tensors),
         adapter,
         tied=config.flag(key, tied) if "text_config" in source.config else tied,
         inputs_first=family.is_conv1d,

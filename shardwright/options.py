@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -19,13 +19,17 @@ from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout
 from shardwright.storage import Location, locate
 from shardwright.tensors import FloatDType
+from shardwright.tensors.weight import PROJECTIONS
 
 Release = tuple[int, int]
 Checked = TypeVar("Checked", bound=BaseModel)
 MAX_RANKS = 1024
 MAX_WORKERS = 4096
 MAX_CALIBRATION_TOKENS = 1 << 22
-Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
+Quant = Literal[
+    "none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8",
+    "fp8-block", "nvfp4", "mxfp4",
+]  # fmt: skip
 HOW_TO_RUN = {
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),
@@ -55,6 +59,21 @@ def _release_text(text: str) -> str:
     if not re.fullmatch(r"v?\d+\.\d+(\.\w+)*", text):
         raise ValueError("it should be a release such as 1.2 or 0.14.0")
     return text.removeprefix("v")
+
+
+def _quant_text(text: str) -> str:
+    """One scheme, or one for each of some roles. Those are sorted, so that equal jobs are equal."""
+    pairs = sorted(item.partition("=")[::2] for item in text.replace(",", " ").split())
+    roles, schemes = [role for role, _ in pairs], get_args(Quant)
+    if text in schemes:
+        return text
+    is_known = all(role in PROJECTIONS and scheme in schemes for role, scheme in pairs)
+    if not (pairs and is_known and len(set(roles)) == len(roles)):
+        raise ValueError(
+            f"it should be {', '.join(map(repr, schemes))}, or one of them for each of "
+            f"{', '.join(PROJECTIONS)}, as in experts=nvfp4,attention=fp8"
+        )
+    return ",".join(map("=".join, pairs))
 
 
 def _words(value: Any) -> Any:
@@ -110,6 +129,8 @@ class Options(BaseModel):
     """The GPU that will serve: a name such as L40S, or sm89. By default the cluster's one type."""
     format: Literal["trtllm", "fastertransformer", "hf"] = "trtllm"
     """The checkpoint format. hf is a Hugging Face folder for vLLM or SGLang, with no engines."""
+    server: Literal["vllm", "sglang", "trtllm"] = "vllm"
+    """With --format hf: picks the dialect, and refuses what it cannot load with --gpu and --tp."""
     trtllm_version: Annotated[str, AfterValidator(_release_text)] = "1.2"
     """The TensorRT-LLM release whose tensor names and weight layouts to write."""
     dtype: FloatDType | None = None
@@ -130,9 +151,12 @@ class Options(BaseModel):
     embedding_sharding_dim: Annotated[Literal[0, 1], Numeral] = 0
     """With --parallel-embedding: split by token (0, the default) or by width (1)."""
 
-    quant: Quant | None = None
-    """How to quantise the weights. By default the source's own."""
-    group_size: Annotated[Literal[64, 128], Numeral] | None = None
+    quant: Annotated[str, AfterValidator(_quant_text)] | None = None
+    """none, int8, int4, int4-awq, int4-gptq, smoothquant or fp8; by default the source's own. With
+    --format hf also fp8-block, nvfp4, mxfp4, or by role, as in experts=nvfp4,attention=fp8."""
+    method: Literal["nearest", "search"] | None = None
+    """How nvfp4 and mxfp4 choose each block's scale. By default they search for the best."""
+    group_size: Annotated[Literal[32, 64, 128], Numeral] | None = None
     """How many 4-bit weights share a scale. With int4-awq, by default the most that fit."""
     smoothquant_alpha: Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)] = 0.5
     """How much of the inputs' range smoothquant moves into the weights."""
@@ -203,7 +227,9 @@ class Options(BaseModel):
     sse_kms_key_id: Given | None = None
     """The KMS key for that encryption."""
 
-    @field_validator("dtype", "builder", "format", "layout", "device", mode="before")
+    @field_validator(
+        "dtype", "builder", "format", "server", "method", "layout", "device", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
@@ -217,6 +243,13 @@ class Options(BaseModel):
     def release(self) -> Release:
         major, minor, *_ = self.trtllm_version.split(".")
         return int(major), int(minor)
+
+    @property
+    def quant_by_role(self) -> dict[str, str]:
+        """A role that `quant` does not name is left out."""
+        if self.quant and "=" in self.quant:
+            return dict(item.partition("=")[::2] for item in self.quant.split(","))
+        return dict.fromkeys(PROJECTIONS, self.quant) if self.quant else {}
 
     def locate_input(self, url: str | os.PathLike[str]) -> Location:
         """SOURCE, or a file or folder that an option names."""

@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -14,13 +13,12 @@ from shardwright.artifact.manifest import FORMAT_VERSION, Manifest
 from shardwright.artifact.migrations import migrated
 from shardwright.blocks import Model, Rank, Stack
 from shardwright.errors import InputError
-from shardwright.formats import compressed_tensors, hf
+from shardwright.formats import hf
 from shardwright.formats.trtllm import RankWeights, rank_file
 from shardwright.sources import Source, read_array
 from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.storage import File, Location, Store, locate, open_store
-from shardwright.tensors import StoredTensor
 from shardwright.tensors.weight import Weight
 
 MANIFEST = "manifest.json"
@@ -52,6 +50,7 @@ class Artifact:
     def model(self) -> Model:
         """The blocks that its graphs are made from. A folder's come from its own files."""
         if self.manifest.checkpoint.recipe.format == "hf":
+            hf.require_graphs(self.manifest.checkpoint.recipe)
             return replace(models.describe(self.folder)[0], tokens=self.manifest.model.tokens)
         assert self.manifest.blocks
         return self.manifest.blocks
@@ -59,16 +58,17 @@ class Artifact:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """Those of a Hugging Face folder, by their names as floating-point tensors."""
-        return compressed_tensors.read(*self._stored)
+        return models.weights_of(self.folder)
 
-    @property
+    @cached_property
     def folder(self) -> Source:
-        """A Hugging Face folder as a source of floating-point tensors."""
-        tensors, config = self._stored
-        plain = {name: tensors[name] for name, w in self.weights.items() if w.quant is None}
-        coded = {name: w.value for name, w in self.weights.items() if w.quant}
-        settings = {key: value for key, value in config.items() if key != "quantization_config"}
-        return Source(self.location, "safetensors", settings, {}, plain, (), (), coded)
+        """A Hugging Face folder, as the source that it could be."""
+        checkpoint, store = self.manifest.checkpoint, self.store
+        names = (entry.name for entry in checkpoint.files if entry.name.endswith(".safetensors"))
+        shards = [self.file(checkpoint.folder, name) for name in names]
+        tensors = {tensor.name: tensor for tensor in index_safetensors(store, shards)}
+        config = read_object(store, self.file(checkpoint.folder, "config.json"))
+        return Source(self.location, "safetensors", config, {}, tensors, (), ())
 
     def rank_weights(self, stack: Stack, rank: Rank) -> RankWeights:
         checkpoint = self.manifest.checkpoint
@@ -77,14 +77,6 @@ class Artifact:
         file = self.file(checkpoint.folder, rank_file(self.model, stack, rank.index))
         tensors = {tensor.name: tensor for tensor in index_safetensors(self.store, [file])}
         return RankWeights(stack.shard(rank), checkpoint.recipe, tensors, read_array)
-
-    @cached_property
-    def _stored(self) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
-        checkpoint, store = self.manifest.checkpoint, self.store
-        names = (entry.name for entry in checkpoint.files if entry.name.endswith(".safetensors"))
-        shards = [self.file(checkpoint.folder, name) for name in names]
-        tensors = {tensor.name: tensor for tensor in index_safetensors(store, shards)}
-        return tensors, read_object(store, self.file(checkpoint.folder, "config.json"))
 
 
 def open_artifact(dest: str | os.PathLike[str] | Location) -> Artifact:

@@ -1,22 +1,26 @@
-"""Hands a quantised source's matrices to a family as floats, with their codes as notes."""
+"""Reads a quantised folder, in any tool's dialect, as the floats that its codes stand for."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import cast
 
 import numpy as np
 
 from shardwright.binding.buffers import Expectation, check
 from shardwright.binding.config import Config
 from shardwright.binding.prequantized_settings import (
+    Method,
     read_method,
     refuse,
     refuse_bitsandbytes,
+    stated_quantization,
     unsupported,
 )
+from shardwright.binding.table import HEAD
 from shardwright.binding.weights import Weights
 from shardwright.errors import InputError
+from shardwright.sources.reading import read_array, shown
 from shardwright.tensors import (
     FLOAT_DTYPES,
     Array,
@@ -25,11 +29,15 @@ from shardwright.tensors import (
     Quantized,
     Reader,
     Scaled,
+    Stacked,
     StoredTensor,
     View,
 )
-from shardwright.tensors.derived import NIBBLES, Elementwise, Nibbles
+from shardwright.tensors.coded import Fp4, Fp8Blocks
+from shardwright.tensors.derived import NIBBLES, Elementwise, Nibbles, reciprocal, transposed
+from shardwright.tensors.expressions import Transposed
 from shardwright.tensors.notes import Note, noted
+from shardwright.tensors.quant import MXFP4, NVFP4, NVFP4_STATIC, WHOLE, Element, Grid, Quant
 from shardwright.tensors.scales import (
     CACHE_SCALE,
     INPUT_SCALE,
@@ -39,20 +47,25 @@ from shardwright.tensors.scales import (
     group_offsets,
     group_scales,
 )
+from shardwright.tensors.view import row_major_strides
+from shardwright.tensors.weight import Weight
 
 FP8 = "float8_e4m3fn"
+BYTES, EXPONENTS = ("uint8", "int8"), ("uint8", "float8_e8m0fnu")
 IN_ORDER = tuple(range(NIBBLES))
 AWQ_ORDER = tuple(n // 2 + 4 * (n % 2) for n in IN_ORDER)
-PACKED = ("qweight", "weight_packed")
+SCALES = ("weight_scale", "weight_scale_inv", "scale")
+"""All of them multiply. The last is DeepSeek V4's."""
 BITSANDBYTES = ("absmax", "SCB")
-TELLTALES = {
-    "weight_scale_inv": "block FP8",
-    "weight_scale_2": "NVFP4 or W4A8",
-    "weight_global_scale": "NVFP4",
+UNSUPPORTED = {
     "weight_g_idx": "groups in act-order",
     "pre_quant_scale": "ModelOpt's AWQ or SmoothQuant",
 }
+TELLTALES = re.compile(
+    r".*\.(qweight|weight_(packed|scale\w*|g_idx)|pre_quant_scale|absmax|SCB|\w+_proj_blocks)"
+)
 """Older exports keep their settings outside config.json, so the tensors have to tell."""
+ATTENTION_SCALES = re.compile(r".*\.([qkv]|kv|prob|output)_scale")
 QKV = ("q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "Wqkv")
 CACHE_SCALES = (
     *("k_scale", "v_scale", "kv_scale"),
@@ -76,10 +89,9 @@ NOT_SYMMETRIC = (
 
 
 def is_prequantized(config: Config, tensors: Mapping[str, StoredTensor]) -> bool:
-    suffixes = {name.rpartition(".")[2] for name in tensors}
-    is_stated = config.has("quantization_config") or config.has("compression_config")
-    is_named = not suffixes.isdisjoint({*PACKED, *TELLTALES, *BITSANDBYTES, "weight_scale"})
-    return is_stated or is_named or any(tensor.dtype == FP8 for tensor in tensors.values())
+    return stated_quantization(config) is not None or any(
+        tensor.dtype == FP8 or TELLTALES.fullmatch(name) for name, tensor in tensors.items()
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,152 +102,306 @@ class LoweredZeros(Nibbles):
         return Nibbles.evaluate(self, lambda view: read(view) + np.int32(0x11111111))
 
 
-class PrequantizedWeights(Weights):
-    """A module that the quantiser skipped is read as in any other source."""
+class Decoded:
+    """A folder's tensors, sorted into quantised matrices and the rest. Only headers are read."""
 
-    def __init__(self, config: Config, tensors: Mapping[str, StoredTensor]) -> None:
-        super().__init__(tensors)
+    def __init__(
+        self, config: Config, tensors: Mapping[str, StoredTensor], is_conv1d: bool = False
+    ) -> None:
+        self.coded: dict[str, Weight] = {}
+        """By the names that they would have in floating point, and oriented as they would be."""
+        self.plain = dict(tensors)
+        self.attention_scales: dict[str, StoredTensor] = {}
+        """Those of the KV cache and of attention, which are no part of the model's weights."""
+        self.expected: list[Expectation] = []
+        """What the small tensors must hold, if the settings are right."""
+        self.method, self._is_conv1d = Method(), is_conv1d
+        self._taken: list[StoredTensor] = []
+        if not is_prequantized(config, tensors):
+            return
         suffixes = {name.rpartition(".")[2] for name in tensors}
         if not suffixes.isdisjoint(BITSANDBYTES):
             refuse_bitsandbytes()
-        self._method = read_method(config)
-        self._packed_modules: set[str] = set()
-        self._expected: list[Expectation] = []
-        for suffix in suffixes & TELLTALES.keys():
-            refuse(TELLTALES[suffix])
-
-    def has(self, name: str) -> bool:
-        stem = name.removesuffix("weight")
-        return any(map(super().has, (name, *(stem + suffix for suffix in PACKED))))
-
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> View:
-        """A quantised source takes no adapter, so every tensor is as it was stored."""
-        return cast(View, super().tensor(name, *shape, dtypes=dtypes))
-
-    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Expr:
-        if f"{module}.qweight" in self._tensors:
-            return self._auto_packed(module, outputs, inputs)
-        if f"{module}.weight_packed" in self._tensors:
-            return self._compressed(module, outputs, inputs)
-        if self.has(f"{module}.weight_scale"):
-            return self._fp8(module, outputs, inputs, transposed)
-        if (stored := self._stored.get(f"{module}.weight")) and stored.dtype == FP8:
+        self.method = read_method(config)
+        for suffix in suffixes & UNSUPPORTED.keys():
+            refuse(UNSUPPORTED[suffix])
+        for name, tensor in tensors.items():
+            if ATTENTION_SCALES.fullmatch(name):
+                self.attention_scales[name] = self.plain.pop(name)
+            elif name in self.plain:
+                self._read(name, tensor)
+        for name in filter(TELLTALES.fullmatch, self.plain):
             raise InputError(
-                f"the tensor {stored.name!r} is FP8, but has no weight_scale beside it, so its "
-                "values are unknown. Export the model again with its scales, or give its "
-                "unquantised original as SOURCE"
+                f"the tensor {shown(name)} is a scale, but no codes stand beside it. Export the "
+                "model again, or leave the tensor out with --ignore"
             )
-        return noted(super().matrix(module, outputs, inputs, transposed), self._cache_note(module))
 
-    def check_all_used(self) -> None:
-        for module in self._packed_modules:
-            if bias := self._set_aside(f"{module}.bias", "zeros, in a layer that has no bias"):
-                self._expected.append(Expectation(bias, _is_zero, STRAY_BIAS))
-        for pattern in ("*.q_scale", "*.prob_scale", "*.output_scale", "*.[kv]_scale"):
-            self.ignore(pattern, "a scale of activations that are not rounded here")
-        super().check_all_used()
-        check(self._expected)
+    def weights(self) -> dict[str, Weight]:
+        return {name: Weight(name, t.view()) for name, t in self.plain.items()} | self.coded
 
-    def _auto_packed(self, module: str, outputs: int, inputs: int) -> Expr:
+    def _read(self, name: str, tensor: StoredTensor) -> None:
+        module, _, suffix = name.rpartition(".")
+        is_turned = self._is_conv1d and not HEAD.fullmatch(f"{module}.weight")
+        if suffix.endswith("_proj_blocks"):
+            name, (value, quant) = name.removesuffix("_blocks"), self._stacked_mxfp4(name)
+        else:
+            if suffix == "qweight":
+                value, quant = self._auto_packed(module)
+            elif suffix == "weight_packed" and tensor.dtype not in BYTES:
+                value, quant = self._packed_integers(module)
+            elif suffix in ("weight", "weight_packed") and tensor.dtype in BYTES:
+                if suffix == "weight" and not any(f"{module}.{s}" in self.plain for s in SCALES):
+                    return
+                value, quant = self._fp4(module, name)
+            elif suffix == "weight" and tensor.dtype == FP8:
+                value, quant = self._fp8(module, is_turned)
+            else:
+                return
+            name, value = f"{module}.weight", transposed(value) if is_turned else value
+        self.coded[name] = Weight(name, value, quant=quant, stored=tuple(self._taken))
+        self._taken.clear()
+
+    def _auto_packed(self, module: str) -> tuple[Expr, Quant]:
         """GPTQ packs along the inputs, and AutoAWQ along the outputs. Both store inputs first."""
-        method = self._method
+        method = self.method
         if method.name not in ("gptq", "awq"):
             raise InputError(
                 f"the tensor '{module}.qweight' is packed, but config.json does not say how. Give "
                 '--config a file with {"quantization_config": ...}, holding what the source\'s '
                 'quantize_config.json or quant_config.json does and "quant_method": "gptq" or "awq"'
             )
-        groups = self._groups(f"{module}.scales", 0, inputs)
-        scales = self.tensor(f"{module}.scales", groups, outputs).transpose()
-        order = AWQ_ORDER if method.name == "awq" else IN_ORDER
-        words = self._words(f"{module}.qzeros", groups, _words_for(outputs)).transpose()
-        zeros = (LoweredZeros if method.zero_point_bias else Nibbles)(words, 0, order, outputs)
-        if method.name == "awq":
-            words = self._words(f"{module}.qweight", inputs, _words_for(outputs)).transpose()
-            return _grouped(Nibbles(words, 0, order, outputs), scales, zeros)
-        self._packed_modules.add(module)
-        if g_idx := self._set_aside(f"{module}.g_idx", "its groups are consecutive"):
-            self._expected.append(Expectation(g_idx, partial(_in_runs, inputs, groups), ACT_ORDER))
+        words = self._words(f"{module}.qweight", None, None).transpose()
+        axis, order = (0, AWQ_ORDER) if method.name == "awq" else (1, IN_ORDER)
+        integers = Nibbles(words, axis, order, words.shape[axis] * NIBBLES)
+        outputs, inputs = integers.shape
+        scales = self._take(f"{module}.scales", None, outputs).transpose()
+        groups = self._groups(scales, inputs)
+        points = self._words(f"{module}.qzeros", groups, _words_for(outputs))
+        kind = LoweredZeros if method.zero_point_bias else Nibbles
+        if f"{module}.g_idx" in self.plain:
+            g_idx = self._take(f"{module}.g_idx", None, dtypes=("int32", "int64"))
+            self.expected.append(Expectation(g_idx, partial(_in_runs, inputs, groups), ACT_ORDER))
         elif method.needs_g_idx and groups > 1:
             refuse("GPTQ in act-order (desc_act)")
         if method.is_symmetric:
             # The first group shows a wrong format, and the others are followed as they are stored.
             is_middle = partial(_is_filled, 8 - method.zero_point_bias)
-            self._expected.append(Expectation(words.transpose().select(0), is_middle, OFF_CENTRE))
-        words = self._words(f"{module}.qweight", _words_for(inputs), outputs).transpose()
-        return _grouped(Nibbles(words, 1, order, inputs), scales, zeros)
+            self.expected.append(Expectation(points.select(0), is_middle, OFF_CENTRE))
+        return _grouped("int4", integers, scales, kind(points.transpose(), 0, order, outputs))
 
-    def _compressed(self, module: str, outputs: int, inputs: int) -> Expr:
-        groups = self._groups(f"{module}.weight_scale", -1, inputs)
-        scales = self.tensor(f"{module}.weight_scale", outputs, groups)
-        if shape := self._set_aside(f"{module}.weight_shape", "the settings give the same shape"):
+    def _packed_integers(self, module: str) -> tuple[Expr, Quant]:
+        words = self._words(f"{module}.weight_packed", None, None)
+        outputs = words.shape[0]
+        scales = self._take(f"{module}.weight_scale", outputs, None)
+        bits = self._bits(module, words)
+        inputs = words.shape[1] * 32 // bits
+        groups, zeros = self._groups(scales, inputs), None
+        if f"{module}.weight_shape" in self.plain:
+            shape = self._take(f"{module}.weight_shape", 2, dtypes=("int32", "int64"))
             fits = partial(np.array_equal, (outputs, inputs))
             otherwise = f"does not hold {[outputs, inputs]}, as the source's settings call for"
-            self._expected.append(Expectation(shape, fits, f"{otherwise}. {OVERRIDE}"))
-        zeros: Expr = Fill(scales.shape)
-        if self.has(name := f"{module}.weight_zero_point"):
+            self.expected.append(Expectation(shape, fits, f"{otherwise}. {OVERRIDE}"))
+        if (name := f"{module}.weight_zero_point") in self.plain:
+            if bits == 8:
+                refuse("8-bit integers that have zero points")
             points = self._words(name, _words_for(outputs), groups)
             zeros = Nibbles(points, 0, IN_ORDER, outputs)
-            if self._method.is_symmetric:
+            if self.method.is_symmetric:
                 is_middle = partial(_is_filled, 8)
-                self._expected.append(Expectation(points.select(0), is_middle, NOT_SYMMETRIC))
-        elif self._method.is_symmetric is False:
+                self.expected.append(Expectation(points.select(0), is_middle, NOT_SYMMETRIC))
+        elif self.method.is_symmetric is False:
             raise InputError(
                 f"the source's quantization_config says symmetric: false, but it lacks {name!r}. "
                 f"Export the model again with its zero points. {OVERRIDE}"
             )
-        words = self._words(f"{module}.weight_packed", outputs, _words_for(inputs))
-        return _grouped(Nibbles(words, 1, IN_ORDER, inputs), scales, zeros)
+        if bits == 4:
+            return _grouped("int4", Nibbles(words, 1, IN_ORDER, inputs), scales, zeros)
+        shifted = _reshaped(words, "uint8", outputs, inputs)
+        return _grouped("int8", Elementwise("add", shifted, Fill(shifted.shape, -128)), scales)
 
-    def _fp8(self, module: str, outputs: int, inputs: int, transposed: bool) -> Expr:
-        shape = (inputs, outputs) if transposed else (outputs, inputs)
-        codes = self.tensor(f"{module}.weight", *shape, dtypes=(FP8,))
-        notes, name = self._cache_note(module), f"{module}.weight_scale"
-        if self._tensors[name].shape in ((outputs,), (outputs, 1)) and not transposed:
-            stored = self.tensor(name, *self._tensors[name].shape)
-            scales = View(stored.tensor, 0, (outputs, 1), (stored.strides[0], 0))
+    def _bits(self, module: str, words: View) -> int:
+        """Where the settings have both widths, `weight_shape` tells which a matrix has."""
+        widths = self.method.integer_bits
+        if len(widths) < 2:
+            return max(widths, default=4)
+        stated = self.plain.get(f"{module}.weight_shape")
+        inputs = read_array(stated.view())[1] if stated and stated.shape == (2,) else 0
+        return 8 if inputs == 4 * words.shape[1] else 4
+
+    def _fp8(self, module: str, is_turned: bool) -> tuple[Expr, Quant]:
+        codes = self._take(f"{module}.weight", None, None, dtypes=(FP8,))
+        codes = codes.transpose() if is_turned else codes
+        name, outputs = self._scales_name(module), codes.shape[0]
+        if name not in self.plain:
+            raise InputError(
+                f"the tensor '{module}.weight' is FP8, but has no weight_scale beside it, so its "
+                "values are unknown. Export the model again with its scales, or give its "
+                "unquantised original as SOURCE"
+            )
+        shape, block, notes = self.plain[name].shape, self.method.block, dict[Note, Expr]()
+        blocks = Grid("e4m3", block).scale_shape(codes.shape) if block else None
+        is_by_row = shape in ((outputs,), (outputs, 1)) and not is_turned
+        # Two axes of 1 stand for a whole matrix too, which then is one block.
+        if block and (shape == blocks or not (is_by_row or set(shape) <= {1})):
+            assert blocks
+            wanted = (blocks[0], 1, blocks[1], 1) if len(shape) == 4 else blocks
+            stored = self._take(name, *wanted, dtypes=(*FLOAT_DTYPES, *EXPONENTS))
+            matrix: Expr = Fp8Blocks(codes, _reshaped(stored, stored.dtype, *blocks), block)
+            weights, inputs = Grid("e4m3", block), Grid("e4m3", (1, block[1]))
         else:
-            notes[TENSOR_SCALE] = number = self._number(name)
-            scales = View(number.tensor, 0, (outputs, 1), (0, 0))
-        if self.has(f"{module}.input_scale"):
-            notes[INPUT_SCALE] = self._number(f"{module}.input_scale")
-        matrix = Quantized(codes.transpose() if transposed else codes, scales)
-        return noted(matrix, notes | {ROW_SCALES: scales})
+            if is_by_row:
+                stored = self._take(name, *shape)
+                notes[ROW_SCALES] = View(stored.tensor, 0, (outputs, 1), (stored.strides[0], 0))
+            elif set(shape) <= {1}:
+                notes[TENSOR_SCALE] = number = self._number(name)
+                notes[ROW_SCALES] = View(number.tensor, 0, (outputs, 1), (0, 0))
+            else:
+                raise InputError(
+                    f"the tensor {shown(name)} has shape {list(shape)}, as in block FP8, but the "
+                    f"source's quantization_config gives no weight_block_size. {OVERRIDE}"
+                )
+            matrix = Quantized(codes, notes[ROW_SCALES])
+            weights, inputs = Grid("e4m3", (int(is_by_row), WHOLE)), Grid("e4m3", (1, WHOLE))
+        for name in (f"{module}.input_scale", f"{module}.activation_scale"):
+            if name in self.plain:
+                notes[INPUT_SCALE], inputs = self._number(name), Grid("e4m3", (WHOLE, WHOLE))
+        has_inputs = INPUT_SCALE in notes or "e4m3" in self.method.with_inputs
+        return noted(matrix, notes), Quant(weights, inputs if has_inputs else None)
 
-    def _cache_note(self, module: str) -> dict[Note, Expr]:
-        attention, _, projection = module.rpartition(".")
-        names = [name for end in CACHE_SCALES if self.has(name := f"{attention}.{end}")]
-        if projection not in QKV or not names or not self._method.has_fp8_cache:
-            return {}
-        scales: list[Expr] = [self._number(name) for name in names]
-        return {CACHE_SCALE: reduce(partial(Elementwise, "maximum"), scales)}
+    def _fp4(self, module: str, name: str) -> tuple[Expr, Quant]:
+        codes = self._take(name, None, None, dtypes=BYTES)
+        outputs, columns = codes.shape[0], range(2 * codes.shape[1])
+        divides = f"{module}.weight_global_scale" in self.plain
+        overall = f"{module}.weight_{'global_scale' if divides else 'scale_2'}"
+        scales_name = self._scales_name(module)
+        dtype = self.plain[scales_name].dtype if scales_name in self.plain else None
+        if dtype in FLOAT_DTYPES:
+            refuse(f"integers that are not packed in words, in {shown(name)}")
+        is_nvfp4 = overall in self.plain or dtype == FP8
+        step, dtypes = (16, (FP8, "uint8")) if is_nvfp4 else (32, EXPONENTS)
+        if len(columns) % step:
+            refuse(f"blocks of {step} that do not divide the inputs of {shown(name)}")
+        scales = self._take(scales_name, outputs, len(columns) // step, dtypes=dtypes)
+        if not is_nvfp4:
+            inputs = MXFP4.weights if "e2m1" in self.method.with_inputs else None
+            return Fp4(codes, scales, columns), Quant(MXFP4.weights, inputs)
+        matrix = Fp4(codes, scales, columns, self._number(overall), divides)
+        if (name := f"{module}.input_{'global_scale' if divides else 'scale'}") not in self.plain:
+            return matrix, NVFP4
+        scale = self._number(name)
+        return noted(matrix, {INPUT_SCALE: reciprocal(scale) if divides else scale}), NVFP4_STATIC
 
-    def _set_aside(self, name: str, reason: str) -> View | None:
-        """`ignore` for one name, which need not search them all."""
-        if name not in self._unused:
-            return None
-        del self._unused[name]
-        self.ignored[name] = reason
-        return self._stored[name].view()
+    def _stacked_mxfp4(self, name: str) -> tuple[Expr, Quant]:
+        """gpt-oss's blocks have outputs first, and its floats inputs first."""
+        blocks = self._take(name, None, None, None, 16, dtypes=BYTES)
+        count, outputs, groups, _ = blocks.shape
+        codes = _reshaped(blocks, "uint8", count, outputs, 16 * groups)
+        name = f"{name.removesuffix('blocks')}scales"
+        scales = self._take(name, count, outputs, groups, dtypes=EXPONENTS)
+        each = (Fp4(codes.select(n), scales.select(n), range(32 * groups)) for n in range(count))
+        return Stacked(tuple(map(transposed, each))), MXFP4
+
+    def _scales_name(self, module: str) -> str:
+        names = [f"{module}.{suffix}" for suffix in SCALES]
+        return next((name for name in names if name in self.plain), names[0])
+
+    def _take(self, name: str, *shape: int | None, dtypes: tuple[str, ...] = FLOAT_DTYPES) -> View:
+        """None stands for any length but 0."""
+        if (tensor := self.plain.pop(name, None)) is None:
+            raise InputError(f"the source lacks the tensor {shown(name)}")
+        sides = zip(tensor.shape, shape, strict=False)
+        if len(tensor.shape) != len(shape) or not all(n and m in (n, None) for n, m in sides):
+            wanted = ", ".join("any" if side is None else str(side) for side in shape)
+            raise InputError(
+                f"the tensor {shown(name)} has shape {list(tensor.shape)}, but its matrix and the "
+                f"source's settings call for [{wanted}]. {OVERRIDE}"
+            )
+        if tensor.dtype not in dtypes:
+            raise InputError(
+                f"the tensor {shown(name)} is {tensor.dtype}, not {' or '.join(dtypes)}"
+            )
+        self._taken.append(tensor)
+        return tensor.view()
 
     def _number(self, name: str) -> View:
         """Writers save it with any number of axes."""
-        stored = self.tensor(name, *[1] * len(self._tensors[name].shape))
-        return View(stored.tensor, 0, (1, 1), (0, 0))
+        axes = len(self.plain[name].shape) if name in self.plain else 0
+        return View(self._take(name, *[1] * axes).tensor, 0, (1, 1), (0, 0))
 
-    def _words(self, name: str, *shape: int) -> View:
-        return self.tensor(name, *shape, dtypes=("int32",))
+    def _words(self, name: str, *shape: int | None) -> View:
+        return self._take(name, *shape, dtypes=("int32",))
 
-    def _groups(self, name: str, axis: int, inputs: int) -> int:
-        shape = self._tensors[name].shape if name in self._tensors else ()
-        groups = max(shape[axis], 1) if shape else 1
+    def _groups(self, scales: View, inputs: int) -> int:
+        groups, name, sizes = scales.shape[1], shown(scales.tensor.name), self.method.group_sizes
         if inputs % groups:
-            refuse(f"{groups} groups that do not divide the {inputs} inputs, in {name!r}")
-        sizes = self._method.group_sizes
+            refuse(f"{groups} groups that do not divide the {inputs} inputs, in {name}")
         is_ragged = any(groups == -(-inputs // size) for size in sizes)
         if is_ragged and groups > 1 and inputs // groups not in sizes:
-            refuse(f"a group_size that does not divide the {inputs} inputs, in {name!r}")
+            refuse(f"a group_size that does not divide the {inputs} inputs, in {name}")
         return groups
+
+
+class PrequantizedWeights(Weights):
+    """Hands a family the floats, with the codes and scales that rank files can keep as notes."""
+
+    def __init__(self, decoded: Decoded, adapted: Mapping[str, Expr]) -> None:
+        super().__init__(
+            decoded.plain, {n: w.value for n, w in decoded.coded.items()} | {**adapted}
+        )
+        self._decoded = decoded
+        self.ignored = dict.fromkeys(
+            decoded.attention_scales, "a scale of activations that are not rounded here"
+        )
+        self._coded = {name: w for name, w in decoded.coded.items() if name not in adapted}
+
+    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Expr:
+        coded = self._coded.get(f"{module}.weight")
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        if coded and coded.value.shape != shape:
+            codes = coded.stored[0]
+            raise InputError(
+                f"the tensor {shown(codes.name)} has shape {list(codes.shape)}, but the source's "
+                f"settings call for a matrix of {list(shape)}. {OVERRIDE}"
+            )
+        matrix = super().matrix(module, outputs, inputs, transposed)
+        if coded and isinstance(coded.value, Transposed):
+            matrix = coded.value.base
+        return noted(matrix, self._cache_note(module))
+
+    def check_all_used(self) -> None:
+        decoded, expected = self._decoded, list(self._decoded.expected)
+        for weight in decoded.coded.values() if decoded.method.name == "gptq" else ():
+            if (name := f"{weight.module}.bias") in self._unused and name in decoded.plain:
+                del self._unused[name]
+                self.ignored[name] = "zeros, in a layer that has no bias"
+                expected.append(Expectation(decoded.plain[name].view(), _is_zero, STRAY_BIAS))
+        super().check_all_used()
+        check(expected)
+
+    def _cache_note(self, module: str) -> dict[Note, Expr]:
+        attention, _, projection = module.rpartition(".")
+        if projection not in QKV or not self._decoded.method.has_fp8_cache:
+            return {}
+        found = (self._decoded.attention_scales.get(f"{attention}.{end}") for end in CACHE_SCALES)
+        scales: list[Expr] = []
+        for tensor in filter(None, found):
+            if set(tensor.shape) - {1} or tensor.dtype not in FLOAT_DTYPES:
+                raise InputError(
+                    f"the tensor {shown(tensor.name)} is not one floating-point scale for the "
+                    "whole cache. Leave it out with --ignore"
+                )
+            self.ignored.pop(tensor.name, None)
+            scales.append(View(tensor, 0, (1, 1), (0, 0)))
+        return {CACHE_SCALE: reduce(partial(Elementwise, "maximum"), scales)} if scales else {}
+
+
+def _reshaped(view: View, dtype: str, *shape: int) -> View:
+    tensor = view.tensor
+    if tensor.shape == shape and tensor.dtype == dtype:
+        return view
+    if tensor.strides != row_major_strides(tensor.shape):
+        raise InputError(f"the tensor {shown(tensor.name)} is strided; save it as safetensors")
+    return replace(tensor, dtype=dtype, shape=shape, strides=row_major_strides(shape)).view()
 
 
 def _is_zero(values: Array) -> bool:
@@ -254,10 +420,18 @@ def _words_for(values: int) -> int:
     return -(-values // NIBBLES)
 
 
-def _grouped(integers: Expr, scales: Expr, zeros: Expr) -> Expr:
+def _grouped(
+    element: Element, integers: Expr, scales: Expr, zeros: Expr | None = None
+) -> tuple[Expr, Quant]:
     """A weight is its integer less its group's zero, times its group's scale."""
     size = integers.shape[1] // scales.shape[1]
-    offsets = Scaled(Elementwise("multiply", zeros, scales), -1)
-    spread = Quantized(Fill(integers.shape, 1), offsets)
+    block = 1, size if scales.shape[1] > 1 else WHOLE
+    matrix: Expr = Quantized(integers, scales)
+    quant = Quant(Grid(element, block, "dtype", has_zero_points=zeros is not None))
+    if element == "int8":
+        return matrix, quant
+    offsets = Scaled(Elementwise("multiply", zeros or Fill(scales.shape), scales), -1)
+    if zeros:
+        matrix = Elementwise("add", matrix, Quantized(Fill(integers.shape, 1), offsets))
     notes = {INTEGERS: integers, group_scales(size): scales, group_offsets(size): offsets}
-    return noted(Elementwise("add", Quantized(integers, scales), spread), notes)
+    return noted(matrix, notes), quant

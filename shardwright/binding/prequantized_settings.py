@@ -1,12 +1,23 @@
 """Which `quantization_config` can be read. The rest are refused by name."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from shardwright.binding.config import Config
+from shardwright.binding.table import decoder_config
 from shardwright.errors import InputError
+from shardwright.tensors.quant import Element
 
-READABLE = "4-bit GPTQ, AutoAWQ and compressed-tensors, and FP8 per tensor or per channel"
+READABLE = (
+    "FP8 by tensor, channel or block, NVFP4, MXFP4, 4-bit GPTQ and AutoAWQ, and "
+    "compressed-tensors' 4-bit and 8-bit weights"
+)
+KEYS = ("quantization_config", "compression_config")
+MODELOPT_ALGORITHMS = (
+    *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales"),
+    *("nvfp4", "w4a16_nvfp4", "mxfp4", "mixed_precision"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,11 @@ class Method:
     is_symmetric: bool | None = None
     """None if the settings do not say, or not the same for all matrices."""
     needs_g_idx: bool = False
+    block: tuple[int, int] | None = None
+    """Of block FP8. Shapes cannot tell, because a last block may be short."""
+    integer_bits: frozenset[int] = frozenset()
+    with_inputs: frozenset[Element] = frozenset({"e4m3"})
+    """The elements of the weights whose layers round their inputs, even with no stored scale."""
 
 
 def unsupported(variant: str) -> str:
@@ -42,11 +58,17 @@ def refuse_bitsandbytes() -> NoReturn:
     )
 
 
+def stated_quantization(config: Config) -> Config | None:
+    """Kimi K2.5 has it among its decoder's settings."""
+    for section in (config, decoder_config(config)):
+        if section.has(key := section.spelling(*KEYS)):
+            return section.section(key)
+    return None
+
+
 def read_method(config: Config) -> Method:
-    key = config.spelling("quantization_config", "compression_config")
-    if not config.has(key):
+    if (settings := stated_quantization(config)) is None:
         return Method()
-    settings = config.section(key)
     name = settings.text("quant_method", "modelopt" if settings.has("quant_algo") else "")
     if name == "bitsandbytes" or (not name and settings.has("load_in_4bit")):
         refuse_bitsandbytes()
@@ -84,18 +106,27 @@ def _awq(settings: Config) -> Method:
     return Method("awq", group_sizes=_group_sizes(settings))
 
 
+def _block(settings: Config, key: str) -> tuple[int, int] | None:
+    if not settings.has(key):
+        return None
+    sides = settings.indices(key)
+    if len(sides) != 2 or not all(0 < side < 2**31 for side in sides):
+        settings.refuse(key, "it should be a block's rows and columns")
+    return sides[0], sides[1]
+
+
 def _fp8(settings: Config) -> Method:
-    if settings.has("weight_block_size"):
-        refuse("block FP8")
-    return Method("fp8")
+    return Method("fp8", block=_block(settings, "weight_block_size"))
 
 
 def _modelopt(settings: Config) -> Method:
     settings = settings.section("quantization") if settings.has("quantization") else settings
-    algorithm = settings.text("quant_algo", "fp8")
-    if algorithm not in ("fp8", "fp8_per_channel_per_token"):
-        refuse("block FP8" if algorithm.startswith("fp8_pb") else f"{algorithm.upper()!r:.40}")
-    return Method("fp8", has_fp8_cache=settings.text("kv_cache_quant_algo", "fp8") == "fp8")
+    layers = settings.section("quantized_layers")
+    for section in (settings, *map(layers.section, layers.values)):
+        if (algorithm := section.text("quant_algo", "fp8")) not in MODELOPT_ALGORITHMS:
+            refuse(f"{algorithm.upper()!r:.40}")
+    has_fp8_cache = settings.text("kv_cache_quant_algo", "fp8") == "fp8"
+    return Method("modelopt", has_fp8_cache=has_fp8_cache, block=(128, 128))
 
 
 def _compressed_tensors(settings: Config) -> Method:
@@ -104,37 +135,45 @@ def _compressed_tensors(settings: Config) -> Method:
     if settings.section("sparsity_config").text("format", "dense") != "dense":
         refuse("compressed sparsity")
     groups = settings.section("config_groups")
-    sizes: tuple[int, ...] = ()
-    symmetries = set()
+    symmetries, blocks = set[bool](), set[tuple[int, int] | None]()
+    integers, with_inputs = set[tuple[int, int]](), set[Element]()
     for group in map(groups.section, groups.values):
         weights, inputs = group.section("weights"), group.section("input_activations")
-        kind = weights.text("type", "int"), weights.count("num_bits", 8)
-        if kind == ("float", 4):
-            refuse("MXFP4" if weights.values.get("group_size") == 32 else "NVFP4")
-        if kind == ("float", 8) and weights.text("strategy", "tensor") not in ("tensor", "channel"):
-            refuse("block FP8")
+        is_float, bits = weights.text("type", "int") == "float", weights.count("num_bits", 8)
+        if not weights.values:
+            continue
         if weights.values.get("actorder") in (True, "group", "dynamic"):
             refuse("groups in act-order")
-        is_w4a16 = kind == ("int", 4) and not inputs.values
-        if weights.values and kind != ("float", 8) and not is_w4a16:
-            activations = inputs.count("num_bits", 16)
-            refuse(f"compressed-tensors' integer W{kind[1]}A{activations}")
-        if is_w4a16:
-            sizes += _group_sizes(weights)
+        if bits not in (4, 8) or (inputs.values and not is_float):
+            kind = "floating-point" if is_float else "integer"
+            refuse(f"compressed-tensors' {kind} W{bits}A{inputs.count('num_bits', 16)}")
+        if not is_float:
+            integers.add((bits, max(_group_sizes(weights), default=0)))
             symmetries.add(weights.flag("symmetric", True))
+        elif bits == 8:
+            blocks.add(_block(weights, "block_structure"))
+            blocks.update((1, size) for size in _group_sizes(weights))
+        if inputs.values:
+            with_inputs.add("e4m3" if bits == 8 else "e2m1")
+    if len(blocks := blocks - {None}) > 1:
+        refuse("FP8 in blocks of several sizes")
     cache = settings.section("kv_cache_scheme").text("type", "float")
     return Method(
         "compressed-tensors",
         has_fp8_cache=cache == "float",
-        group_sizes=sizes,
+        group_sizes=tuple(size for _, size in integers if size),
         is_symmetric=symmetries.pop() if len(symmetries) == 1 else None,
+        block=next(iter(blocks), None),
+        integer_bits=frozenset(bits for bits, _ in integers),
+        with_inputs=frozenset(with_inputs),
     )
 
 
-READERS = {
+READERS: dict[str, Callable[[Config], Method]] = {
     "gptq": _gptq,
     "awq": _awq,
     "fp8": _fp8,
-    "modelopt": _modelopt,
+    "mxfp4": lambda _: Method("mxfp4"),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _modelopt),
     "compressed-tensors": _compressed_tensors,
 }

@@ -1,7 +1,7 @@
 """The table of weights: each tensor of a folder, with the role that its family gives it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -22,19 +22,20 @@ def decoder_config(config: Config) -> Config:
     return config.section(key) if isinstance(config.values.get(key), dict) else config
 
 
-def weight_table(values: Mapping[str, Expr], family: Family, config: Config) -> list[Weight]:
-    """In the order of `values`. Layers beyond the settings' count are drafts, and are carried."""
+def weight_table(weights: Sequence[Weight], family: Family, config: Config) -> list[Weight]:
+    """The weights with their roles. Layers beyond the settings' count are drafts, and carried."""
     in_layer = re.compile(rf"(?:{family.prefix})\.(?P<layer>\d{{1,9}})\.(?P<inside>.+)")
     depth = decoder_config(config).count("num_hidden_layers", None) if not family.blocks else None
     role_of = cache(lambda inside: _role(family, inside))
-    table = []
-    for name, value in values.items():
+    table, values = [], {weight.name: weight.value for weight in weights}
+    for weight in weights:
+        name, value = weight.name, weight.value
         found = in_layer.fullmatch(name)
         if found is None or (depth and int(found["layer"]) >= depth):
             role: Role = "table" if TABLE.fullmatch(name) else "carried"
-            table.append(Weight(name, value, "head" if HEAD.fullmatch(name) else role))
+            table.append(replace(weight, role="head" if HEAD.fullmatch(name) else role))
             continue
-        weight, inside = Weight(name, value, layer=int(found["layer"])), found["inside"]
+        weight, inside = replace(weight, layer=int(found["layer"])), found["inside"]
         if STACKED_EXPERTS.fullmatch(inside) and len(value.shape) == 3:
             weight = replace(weight, role="experts", stacking=_stacking(name, values, family))
         elif len(value.shape) == 2 and name.endswith(".weight"):

@@ -1,159 +1,97 @@
-"""The names, packing and settings of the compressed-tensors library, in both directions."""
+"""The names and settings of the compressed-tensors library."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from shardwright import kernels
-from shardwright.errors import JobError
-from shardwright.quantization import Cast, Copied, Encoding, Product, TensorSpec
-from shardwright.quantization.encoding import LEAST_FLOAT16_SCALE, Floor, float16_floor
-from shardwright.quantization.fp8 import ToFp8
-from shardwright.quantization.nearest import nearest
-from shardwright.sources.reading import shown
-from shardwright.tensors import DTYPES, Array, Expr, Fill, Quantized, Reader, StoredTensor, concat
-from shardwright.tensors.derived import NIBBLES, Elementwise, Nibbles
-from shardwright.tensors.notes import noted
-from shardwright.tensors.quant import BITS, LARGEST, WHOLE, Grid, Quant
-from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE
-from shardwright.tensors.view import View
+from shardwright.formats.hf.ignore import ignore_list
+from shardwright.formats.packed import codes_and_scales, input_scale, matrix_scale, scalar
+from shardwright.quantization import Copied, Product, TensorSpec
+from shardwright.tensors import Fill, concat
+from shardwright.tensors.derived import reciprocal
+from shardwright.tensors.quant import BITS, Grid, Quant
 from shardwright.tensors.weight import Weight
 
-FP8 = "float8_e4m3fn"
-WORD_BITS = 32
+SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
 
-def values_per_word(grid: Grid) -> int:
-    """Integers are packed into int32 words."""
-    return 1 if grid.element == "e4m3" else WORD_BITS // BITS[grid.element]
+def products(weight: Weight, quant: Quant, dtype: str, search: bool = False) -> list[Product]:
+    grid = quant.weights
+    codes = "weight" if grid.element == "e4m3" else "weight_packed"
+    made = [codes_and_scales(weight, dtype, search, (codes, "weight_scale"))]
+    if grid.is_integer:
+        sizes = concat([Fill((1,), size, "int64") for size in weight.value.shape])
+        spec = TensorSpec(f"{weight.module}.weight_shape", "int64", (2,))
+        made.append(Product((spec,), sizes, Copied()))
+    elif grid.has_global_scale:
+        made.append(scalar(weight, "weight_global_scale", matrix_scale(weight), (1,)))
+        if quant.is_static:
+            made.append(scalar(weight, "input_global_scale", reciprocal(input_scale(weight)), (1,)))
+    elif quant.is_static:
+        made.append(scalar(weight, "weight_scale", matrix_scale(weight), (1,)))
+        made.append(scalar(weight, "input_scale", input_scale(weight), (1,)))
+    return made
 
 
-@dataclass(frozen=True)
-class Packed(Encoding):
-    """Fills the codes and, unless the matrix has a single one, their scales."""
-
-    grid: Grid
-    dtype: str
-
-    def floor(self, rows: Expr, read: Reader) -> Floor | None:
-        if self.grid.element == "e4m3":
-            return ToFp8(shares_scale=self.grid.block == (WHOLE, WHOLE)).floor(rows, read)
-        return float16_floor(self.dtype, LEAST_FLOAT16_SCALE * LARGEST[self.grid.element])
-
-    def encode(self, rows: Expr, read: Reader, outs: Sequence[Array]) -> "kernels.Error":
-        element = self.grid.element
-        byte = DTYPES[FP8 if element == "e4m3" else "int8"]
-        out = None if element == "int4" else outs[0].view(byte).reshape(rows.shape)
-        values, scales, error = nearest(rows, read, self.grid, self.dtype, out)
-        if element == "int4":
-            kernels.pack_words(values, outs[0].view(np.int32).reshape(len(values), -1))
-        elif element == "int8":
-            # Integers are stored plus 128.
-            np.bitwise_xor(outs[0], 0x80, out=outs[0])
-        for stored in outs[1:]:
-            stored.view(scales.dtype)[:] = scales.ravel()
-        return error
-
-
-def products(weight: Weight, quant: Quant, dtype: str) -> list[Product]:
-    def spec(suffix: str, dtype: str, *shape: int) -> TensorSpec:
-        return TensorSpec(f"{weight.module}.{suffix}", dtype, shape)
-
-    value, grid = weight.value, quant.weights
-    outputs, inputs = value.shape
-    scale_dtype = dtype if grid.scale == "dtype" else grid.scale
-    scales = spec("weight_scale", scale_dtype, *grid.scale_shape(value.shape))
-    if grid.element != "e4m3":
-        words = spec("weight_packed", "int32", outputs, inputs // values_per_word(grid))
-        sizes = concat([Fill((1,), size, "int64") for size in value.shape])
-        return [
-            Product((words, scales), value, Packed(grid, dtype), weight.module),
-            Product((spec("weight_shape", "int64", 2),), sizes, Copied()),
-        ]
-    codes = spec("weight", FP8, outputs, inputs)
-    if not quant.is_static:
-        return [Product((codes, scales), value, Packed(grid, dtype), weight.module)]
-    return [Product((codes,), value, Packed(grid, dtype), weight.module)] + [
-        Product((spec(suffix, "float32", 1),), scale.of(value), Cast("float32"))
-        for suffix, scale in (("weight_scale", TENSOR_SCALE), ("input_scale", INPUT_SCALE))
-    ]
-
-
-def settings(quant: Quant, ignore: list[str]) -> dict[str, Any]:
-    """`quantization_config`. `ignore` names the linear layers that stay in floating point."""
-    layout = "float-quantized" if quant.weights.element == "e4m3" else "pack-quantized"
-    group = {
-        "targets": ["Linear"],
-        "weights": _arguments(quant.weights, "channel", is_dynamic=False),
-        "input_activations": quant.inputs
-        and _arguments(quant.inputs, "token", not quant.is_static),
-        "output_activations": None,
-        "format": layout,
+def settings(table: Sequence[Weight]) -> dict[str, Any]:
+    """`quantization_config`."""
+    targets: dict[Quant, dict[str, None]] = defaultdict(dict)
+    for weight in table:
+        if weight.quant:
+            targets[weight.quant][_target(weight)] = None
+    is_mixed = len(targets) > 1
+    groups = {
+        f"group_{number}": group(quant, list(patterns) if is_mixed else ["Linear"])
+        for number, (quant, patterns) in enumerate(targets.items())
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": layout,
+        "format": "mixed-precision" if is_mixed else groups["group_0"]["format"],
         "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": ignore,
+        "config_groups": groups,
+        "ignore": ignore_list(table),
         "kv_cache_scheme": None,
     }
 
 
-def _arguments(grid: Grid, by_row: str, is_dynamic: bool) -> dict[str, Any]:
-    rows, columns = grid.block
+def group(quant: Quant, targets: list[str]) -> dict[str, Any]:
+    grid, inputs = quant.weights, quant.inputs
+    layout = "pack-quantized" if grid.is_integer else "float-quantized"
+    if grid.element == "e2m1":
+        layout = f"{'nvfp4' if grid.has_global_scale else 'mxfp4'}-pack-quantized"
+    dynamic = "local" if inputs and inputs.has_global_scale else not quant.is_static
     return {
-        "num_bits": BITS[grid.element],
-        "type": "float" if grid.element == "e4m3" else "int",
-        "symmetric": True,
-        "strategy": "group" if columns else by_row if rows else "tensor",
-        "group_size": columns or None,
-        "dynamic": is_dynamic,
+        "targets": targets,
+        "weights": _arguments(grid, "channel", dynamic=False),
+        "input_activations": inputs and _arguments(inputs, "token", dynamic),
+        "output_activations": None,
+        "format": layout,
     }
 
 
-def read(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> dict[str, Weight]:
-    """A folder that `products` and `settings` made, with each matrix under its `.weight` name."""
-    left, found = dict(tensors), {}
-    if stated := config.get("quantization_config"):
-        group = stated["config_groups"]["group_0"]
-        inputs = group["input_activations"]
-        quant = Quant(_grid(group["weights"]), inputs and _grid(inputs))
-        for name in (name for name in tensors if name.endswith(".weight_scale")):
-            module = name.removesuffix(".weight_scale")
-            weight = Weight(f"{module}.weight", _matrix(module, left, quant), quant=quant)
-            found[weight.name] = weight
-    return found | {name: Weight(name, tensor.view()) for name, tensor in left.items()}
+def _target(weight: Weight) -> str:
+    """The last two steps of a name tell its role, and are what loaders rename least."""
+    if weight.role == "experts":
+        return r"re:.*\.experts(\..*)?$"
+    parent, last = weight.module.split(".")[-2:]
+    return rf"re:.*\.{re.escape(last if parent.isdecimal() else f'{parent}.{last}')}$"
 
 
-def _grid(arguments: Mapping[str, Any]) -> Grid:
-    block = int(arguments["strategy"] != "tensor"), arguments["group_size"] or WHOLE
-    if arguments["type"] == "float":
-        return Grid("e4m3", block)
-    return Grid("int4" if arguments["num_bits"] == 4 else "int8", block, "dtype")
-
-
-def _matrix(module: str, left: dict[str, StoredTensor], quant: Quant) -> Expr:
-    """Takes the module's tensors out of `left`."""
-
-    def take(suffix: str) -> StoredTensor:
-        if tensor := left.pop(f"{module}.{suffix}", None):
-            return tensor
-        raise JobError(f"the checkpoint lacks the tensor {shown(f'{module}.{suffix}')}")
-
-    scales, grid = take("weight_scale"), quant.weights
-    if grid.element == "e4m3":
-        codes = take("weight").view()
-        if not quant.is_static:
-            return Quantized(codes, scales.view())
-        matrix = Quantized(codes, View(scales, 0, (codes.shape[0], 1), (0, 0)))
-        return noted(matrix, {INPUT_SCALE: View(take("input_scale"), 0, (1, 1), (0, 0))})
-    take("weight_shape")
-    words = take("weight_packed")
-    shape = words.shape[0], words.shape[1] * values_per_word(grid)
-    if grid.element == "int4":
-        return Quantized(Nibbles(words.view(), 1, tuple(range(NIBBLES)), shape[1]), scales.view())
-    shifted = replace(words, dtype="uint8", shape=shape, strides=(shape[1], 1)).view()
-    return Quantized(Elementwise("add", shifted, Fill(shape, -128)), scales.view())
+def _arguments(grid: Grid, by_row: str, dynamic: bool | str) -> dict[str, Any]:
+    rows, columns = grid.block
+    arguments: dict[str, Any] = {
+        "num_bits": BITS[grid.element],
+        "type": "int" if grid.is_integer else "float",
+        "symmetric": True,
+        "strategy": "group" if columns else by_row if rows else "tensor",
+        "group_size": columns or None,
+        "dynamic": dynamic,
+    }
+    if rows > 1:
+        arguments |= {"strategy": "block", "group_size": None, "block_structure": [rows, columns]}
+    if grid.has_global_scale:
+        arguments["strategy"] = "tensor_group"
+    if grid.scale in SCALE_DTYPES:
+        arguments["scale_dtype"] = SCALE_DTYPES[grid.scale]
+    return arguments

@@ -1,16 +1,16 @@
 """The network of a source, or of a published folder as a server would run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright import models
 from shardwright.artifact import Artifact
 from shardwright.forward.network import Network, Tap
 from shardwright.sources import Source, read_array
-from shardwright.tensors import Expr
-from shardwright.tensors.quant import LARGEST
+from shardwright.tensors.quant import LARGEST, Grid
 from shardwright.tensors.scales import INPUT_SCALE
 
 VISION_DECODER = "decoder."
@@ -18,7 +18,7 @@ VISION_DECODER = "decoder."
 
 def source_network(source: Source, tap: Tap = lambda names, expert, x: x) -> Network:
     """Of a vision-encoder-decoder, only the decoder is run."""
-    values: Mapping[str, Expr] = {n: t.view() for n, t in source.tensors.items()} | source.adapted
+    values = {name: weight.value for name, weight in models.weights_of(source).items()}
     config: Any = source.config
     if config["model_type"] != "vision-encoder-decoder":
         return Network(config, values, read_array, tap)
@@ -32,11 +32,36 @@ def folder_network(artifact: Artifact, tap: Tap = lambda names, expert, x: x) ->
         x, weight = tap(names, expert, x), artifact.weights[names[0]]
         if weight.quant is None or weight.quant.inputs is None:
             return x
-        largest = LARGEST[weight.quant.inputs.element]
+        scale = None
         if weight.quant.is_static:
-            scale = torch.tensor(INPUT_SCALE.of(weight.value).evaluate(read_array).item())
-        else:
-            scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest
-        return (x / scale).clamp(-largest, largest).to(torch.float8_e4m3fn).float() * scale
+            scale = float(INPUT_SCALE.of(weight.value).evaluate(read_array).item())
+        return rounded_inputs(x, weight.quant.inputs, scale)
 
     return source_network(artifact.folder, rounded)
+
+
+def rounded_inputs(x: Tensor, grid: Grid, stored_scale: float | None) -> Tensor:
+    """The values that a server multiplies. `stored_scale` is FP8's only one, or NVFP4's global."""
+    width, largest = x.shape[-1], LARGEST[grid.element]
+    step = grid.block[1] or width
+    blocks = torch.nn.functional.pad(x, (0, -width % step)).unflatten(-1, (-1, step))
+    peaks = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-12)
+    if stored_scale is None:
+        # MXFP4's exponent rounds up from a mantissa of 1.75.
+        is_power = grid.scale == "e8m0"
+        scales = (peaks / 3.5).log2().floor().exp2() if is_power else peaks / largest
+    elif grid.has_global_scale:
+        scales = _to_e4m3(peaks / largest / stored_scale) * stored_scale
+    else:
+        scales = torch.tensor(stored_scale)
+    codes = (blocks / scales).nan_to_num(0).clamp(-largest, largest)
+    if grid.element == "e4m3":
+        codes = _to_e4m3(codes)
+    else:
+        spacing = torch.where(codes.abs() < 2, 0.5, torch.where(codes.abs() < 4, 1.0, 2.0))
+        codes = (codes / spacing).round() * spacing
+    return (codes * scales).flatten(-2)[..., :width]
+
+
+def _to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(max=LARGEST["e4m3"]).to(torch.float8_e4m3fn).float()

@@ -6,13 +6,12 @@ from typing import Any
 
 from shardwright import models
 from shardwright.artifact.manifest import Origin, SourceFile
-from shardwright.binding import Config
+from shardwright.binding.buffers import check
 from shardwright.binding.outline import outline_of
 from shardwright.binding.overrides import refuse_misspelt
-from shardwright.binding.prequantized import is_prequantized
-from shardwright.binding.table import decoder_config
 from shardwright.blocks import Model, Outline
 from shardwright.errors import InputError, UnsupportedError
+from shardwright.formats.hf.options import refuse_for_ranks
 from shardwright.options import Options
 from shardwright.planning.collector import collector_paused
 from shardwright.sources import Source, find_tokenizer, open_adapter, open_source, read_settings
@@ -47,6 +46,8 @@ class Described:
 
 @collector_paused()
 def describe_source(location: Location, options: Options) -> Described:
+    if options.format != "hf":
+        refuse_for_ranks(options)
     overrides = read_settings(options.locate_input(options.config)) if options.config else {}
     in_source, in_adapter = Ignoring(options.ignore), Ignoring(options.ignore)
     source = open_source(location, overrides, in_source)
@@ -87,16 +88,10 @@ def describe_source(location: Location, options: Options) -> Described:
 
 def _blocks_if_any(source: Source) -> Model | None:
     """A folder needs none, but they hold every tensor against the settings."""
-    if is_prequantized(decoder_config(Config(source.config)), source.tensors) or (
-        "quantization_config" in source.config
-    ):
-        raise InputError(
-            "the source is a quantised Hugging Face folder already: serve it as it is, or give "
-            "its unquantised original as SOURCE"
-        )
     try:
         return models.describe(source)[0]
     except UnsupportedError:
+        check(models.decode(source).expected)
         return None
 
 

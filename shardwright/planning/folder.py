@@ -6,13 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright import models
+from shardwright.binding import Config
+from shardwright.binding.prequantized_settings import KEYS, read_method, stated_quantization
+from shardwright.binding.table import decoder_config
 from shardwright.blocks import Model, Split, parameters
 from shardwright.errors import InputError
 from shardwright.formats import Output, Recipe
-from shardwright.formats.hf import checkpoint, choices
+from shardwright.formats.hf import checkpoint, choices, servers
 from shardwright.formats.hf.caveats import caveats
+from shardwright.formats.hf.kept import widened_settings
 from shardwright.formats.hf.options import check_options
 from shardwright.formats.hf.ties import settle_ties
+from shardwright.formats.modelopt import SETTINGS_FILE
 from shardwright.gpus import Gpu
 from shardwright.options import Options
 from shardwright.planning.blueprint import Blueprint, blueprint_of
@@ -21,7 +26,10 @@ from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
 from shardwright.planning.given_scales import with_given_scales
 from shardwright.planning.ranks import calibration_for, supplied_scales
-from shardwright.quantization import Fp8, Unquantized, projections
+from shardwright.quantization import CompressedTensors, Fp8, Unquantized, projections
+from shardwright.sources import Source
+from shardwright.sources.documents import read_object
+from shardwright.storage import open_store
 from shardwright.tensors import Expr
 from shardwright.tensors.notes import leaves, noted, notes_on
 from shardwright.tensors.weight import PROJECTIONS, Weight
@@ -47,13 +55,30 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     table, config = _tied(described, models.table_of(source))
     dtype = options.dtype or default_dtype(checkpoint.main_dtype(table), config, gpu, None)
     recipe = Recipe("hf", options.release, Split(), dtype, Unquantized())
-    if options.quant not in (None, "none"):
+    family, decoder = models.family_of(source.config), decoder_config(Config(source.config))
+    stated, dialect, carried = None, servers.CT, list[Weight]()
+    if set(options.quant_by_role.values()) - {"none"}:
         recipe, table = _quantized(described, table, recipe, options)
+        dialect = servers.dialect_for(table, options.server)
     elif options.exclude:
         raise InputError("--exclude does nothing without --quant; leave it out")
+    else:
+        units = choices.floating_units(table, source.adapted, options, set())
+        table = [replace(w, quant=None) if w.quant and w.unit in units else w for w in table]
+        if any(weight.quant for weight in table):
+            stated, dialect = _source_settings(source)
+            stated = widened_settings(stated, dialect, table)
+            scales = models.decode(source).attention_scales
+            carried = [Weight(name, tensor.view()) for name, tensor in scales.items()]
+            recipe = replace(recipe, scheme=CompressedTensors("kept"))
+    if isinstance(recipe.scheme, CompressedTensors) and dialect != servers.CT:
+        recipe = replace(recipe, scheme=replace(recipe.scheme, dialect=dialect))
+    servers.require_loadable(table, dialect, options)
+    servers.require_splittable(table, family, decoder, options)
+    search = options.method != "nearest"
 
     def output(weights: Sequence[Weight]) -> Output:
-        written = checkpoint.output(weights, config, dtype)
+        written = checkpoint.output([*weights, *carried], config, dtype, dialect, search, stated)
         documents = dict(written.documents)
         if source.generation_config:
             documents["generation_config.json"] = json.dumps(source.generation_config, indent=2)
@@ -61,7 +86,7 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
 
     if recipe.scheme.name != "fp8-static":
         blueprint = blueprint_of(described, recipe, output(table), None)
-        return replace(blueprint, in_floats=choices.left_in_floats(table))
+        return replace(blueprint, in_floats=choices.left_in_floats(table, source.adapted))
     if described.blocks is None or described.outline.has_cross_attention:
         raise InputError(
             "static fp8 takes only decoder-only models that have blocks; leave out --calibration "
@@ -93,10 +118,11 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
 
 def _tied(described: Described, table: list[Weight]) -> tuple[list[Weight], dict[str, Any]]:
     """With the settings that say what the folder holds."""
-    config = {k: v for k, v in described.source.config.items() if k != "transformers_weights"}
+    config = _without(described.source.config, "transformers_weights", *KEYS)
     if not described.code:
         config.pop("auto_map", None)
     key = next((key for key in ("text_config", "decoder") if isinstance(config.get(key), dict)), "")
+    config |= {key: _without(config[key], *KEYS)} if key else {}
     stated = config.get(TIE, config[key].get(TIE) if key else None)
     stated = config[key].get(TIE) if key == "decoder" else stated
     table, is_tied = settle_ties(table, stated)
@@ -104,6 +130,26 @@ def _tied(described: Described, table: list[Weight]) -> tuple[list[Weight], dict
         config[TIE] = is_tied
         config |= {key: config[key] | {TIE: is_tied}} if key else {}
     return table, config
+
+
+def _without(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _source_settings(source: Source) -> tuple[dict[str, Any], str]:
+    """A quantised source's `quantization_config`, and its dialect."""
+    config = Config(source.config)
+    file = next((file for file in source.other_files if file.name == SETTINGS_FILE), None)
+    if stated_quantization(config) is None and file:
+        older = read_object(open_store(source.location), file)
+        config = Config({KEYS[0]: {"quant_method": "modelopt", **older}})
+    if (settings := stated_quantization(config)) is None:
+        raise InputError(
+            "the source is quantised, but has no quantization_config to tell a server how. Give "
+            "one with --config, or name a format with --quant"
+        )
+    method = read_method(config).name
+    return dict(settings.values), servers.NATIVE if method in ("fp8", "mxfp4") else method
 
 
 def _quantized(
@@ -115,16 +161,13 @@ def _quantized(
         for view in parameter.weight.views()
     }
     excluded = choices.excluded_units(table, options.exclude, paths)
+    floats = choices.floating_units(table, described.source.adapted, options, excluded)
     projections = [weight for weight in table if weight.role in PROJECTIONS]
-    chosen = [weight for weight in projections if choices.unit(weight) not in excluded]
+    chosen = [weight for weight in projections if weight.unit not in floats]
     scheme = choices.choose_scheme(chosen, models.family_of(described.source.config), options)
-    names = (
-        choices.unit(weight) if weight.role == "experts" else weight.module
-        for weight in projections
-        if choices.unit(weight) in excluded
-    )
+    names = (w.unit if w.role == "experts" else w.module for w in projections if w.unit in floats)
     recipe = replace(recipe, scheme=scheme, excluded=tuple(dict.fromkeys(names)))
-    return recipe, choices.quantized(table, scheme.quant, excluded)
+    return recipe, choices.quantized(table, scheme, floats)
 
 
 def _place(value: Expr) -> tuple[str, int]:

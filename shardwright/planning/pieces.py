@@ -1,10 +1,11 @@
 """Cuts each output tensor into bands of rows that can be converted alone."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, repeat
 from math import prod
 from typing import NamedTuple
 
+from shardwright.formats.packed import PackedBlocks
 from shardwright.planning.placement import PlacedFile
 from shardwright.quantization import Encoding, Product
 from shardwright.tensors import Concat, Expr, Quantized, Stacked, View
@@ -46,17 +47,23 @@ def cut(product: Product, file_index: int, file: PlacedFile) -> Iterator[Piece]:
         return
     matrices = value.items if isinstance(value, Stacked) else (value,)
     total = len(matrices) * matrices[0].shape[0]
-    places = [(file.offsets[tensor.name], tensor.nbytes) for tensor in product.tensors]
+    encoding = product.encoding
+    # In block FP8, many rows share one row of scales.
+    steps = (1, encoding.row_multiple) if isinstance(encoding, PackedBlocks) else repeat(1)
+    places = [
+        (file.offsets[tensor.name], tensor.nbytes, step)
+        for tensor, step in zip(product.tensors, steps, strict=False)
+    ]
     done = 0
     for matrix in matrices:
-        for band in _bands(matrix, product.encoding.row_multiple):
-            rows = band.shape[0]
-            spans = (
-                Span(file_index, start + size * done // total, size * rows // total)
-                for start, size in places
-            )
-            yield Piece(band, product.encoding, product.path, tuple(spans))
-            done += rows
+        for band in _bands(matrix, encoding.row_multiple):
+            spans = []
+            for start, size, step in places:
+                first, last, whole = (-(-n // step) for n in (done, done + band.shape[0], total))
+                offset = start + size * first // whole
+                spans.append(Span(file_index, offset, size * (last - first) // whole))
+            yield Piece(band, encoding, product.path, tuple(spans))
+            done += band.shape[0]
 
 
 def _bands(value: Expr, row_multiple: int) -> Iterator[Expr]:
@@ -67,6 +74,7 @@ def _bands(value: Expr, row_multiple: int) -> Iterator[Expr]:
         return
     rows = value.shape[0]
     step, first_row = _band_grid(value, next(value.views(), None))
+    step += -step % row_multiple
     first_cut = step - first_row % step // row_multiple * row_multiple
     for start, stop in pairwise([0, *range(first_cut, rows, step), rows]):
         yield value.slice(0, start, stop)

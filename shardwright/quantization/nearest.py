@@ -1,38 +1,133 @@
-"""Rounding to the nearest code, under scales that come from the peaks."""
+"""Choosing codes and scales from the weights alone. Codes that fit the grid already are kept."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from shardwright import kernels
 from shardwright.quantization.encoding import in_model_dtype, kernel_input
-from shardwright.tensors import Array, Expr, Reader
+from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader, View
+from shardwright.tensors.coded import Fp4, Fp8Blocks
+from shardwright.tensors.derived import Nibbles
+from shardwright.tensors.notes import bare
 from shardwright.tensors.quant import LARGEST, WHOLE, Grid
 from shardwright.tensors.scales import TENSOR_SCALE
 
+Arithmetic = Literal["modelopt", "compressed-tensors"]
+PEAK_BAND_ELEMENTS = 1 << 22
+
 
 class Codes(NamedTuple):
-    """`values` has a byte for each weight, and `scales` an entry for each block."""
+    """`values` has a byte for each weight, or for two of e2m1. `scales` has one entry a block."""
 
     values: Array
     scales: Array
-    error: "kernels.Error"
+    error: kernels.Error
 
 
-def nearest(rows: Expr, read: Reader, grid: Grid, dtype: str, out: Array | None = None) -> Codes:
-    """`out` takes the values. A scale for the whole matrix is measured first, and is on `rows`."""
-    scales: Array
+@dataclass(frozen=True, slots=True)
+class GlobalScale(Expr):
+    """NVFP4's one scale for the matrices that a server fuses, as the dialect stores it."""
+
+    matrices: tuple[Expr, ...]
+    arithmetic: Arithmetic
+    _found: list[float] = field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1,)
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    def _slice(self, axis: int, start: int, stop: int) -> Expr:
+        return self
+
+    def views(self) -> Iterator[View]:
+        for matrix in self.matrices:
+            yield from matrix.views()
+
+    def evaluate(self, read: Reader) -> Array:
+        if not self._found:
+            self._found.append(self._measure(read))
+        return np.array(self._found[:1], np.float32)
+
+    def own(self, matrix: Fp4, read: Reader) -> float | None:
+        """That of a matrix which is NVFP4 already, in this dialect."""
+        if matrix.global_scale is None:
+            return None
+        scale = np.float32(matrix.global_scale.evaluate(read).item())
+        return float(scale if matrix.divides != (self.arithmetic == "modelopt") else 1 / scale)
+
+    def _measure(self, read: Reader) -> float:
+        coded = [m for m in map(bare, self.matrices) if isinstance(m, Fp4) and m.has_whole_blocks]
+        scales = {self.own(matrix, read) for matrix in coded}
+        if len(coded) == len(self.matrices) and len(scales) == 1:
+            stored = ((m.codes.evaluate(read), m.scales.evaluate(read)) for m in coded)
+            powers = (kernels.mxfp4_global_scale(*pair, self.arithmetic) for pair in stored)
+            widest = max if self.arithmetic == "modelopt" else min
+            return scales.pop() or widest(filter(None, powers), default=1.0)
+        peak = 0.0
+        for matrix in self.matrices:
+            rows, step = matrix.shape[0], max(PEAK_BAND_ELEMENTS // matrix.shape[1], 1)
+            for start in range(0, rows, step):
+                band = matrix.slice(0, start, min(start + step, rows))
+                peak = max(peak, kernels.peak(kernel_input(band, read)))
+        return kernels.nvfp4_global_scale(peak, self.arithmetic, DTYPES[self.matrices[0].dtype])
+
+
+@dataclass(frozen=True, slots=True)
+class UnderGlobalScale(Expr):
+    """Evaluates to `base`. Its views are its whole group's, so one unit holds all their bands."""
+
+    base: Expr
+    scale: GlobalScale
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.base.dtype
+
+    def _slice(self, axis: int, start: int, stop: int) -> Expr:
+        return replace(self, base=self.base.slice(axis, start, stop))
+
+    def views(self) -> Iterator[View]:
+        return self.scale.views()
+
+    def evaluate(self, read: Reader) -> Array:
+        return self.base.evaluate(read)
+
+
+def nearest(
+    rows: Expr, read: Reader, grid: Grid, dtype: str, out: Array | None = None, search: bool = False
+) -> Codes:
+    """`out` takes the values. A scale for the whole matrix is measured first, and is on `rows`.
+
+    `search` tries several scales for each block of e2m1.
+    """
+    if grid.element == "e2m1":
+        return _fp4(rows, read, out, search)
     if grid.element == "e4m3":
-        weight = kernel_input(rows, read)
-        if grid.block == (WHOLE, WHOLE):
-            scales = TENSOR_SCALE.of(rows).evaluate(read).astype(np.float32).ravel()
-        else:
-            scales = kernels.row_maxima(weight) / np.float32(LARGEST["e4m3"])
-        values, error = kernels.round_to_fp8(weight, scales, out=out)
-        return Codes(values, scales, error)
-    weight, group_size = in_model_dtype(rows, read, dtype), grid.block[1] or rows.shape[1]
+        return _fp8(rows, read, grid, out)
+    source, group_size = bare(rows), grid.block[1] or rows.shape[1]
     if grid.element == "int4":
+        is_int4 = isinstance(source, Quantized) and isinstance(source.values, Nibbles)
+        if is_int4 and (kept := _kept_integers(source, read, group_size, dtype, out)):
+            return kept
+        weight = in_model_dtype(rows, read, dtype)
         return Codes(*kernels.quantize_groups(weight, group_size, out=out))
+    is_int8 = isinstance(source, Quantized) and source.values.dtype != "float8_e4m3fn"
+    if is_int8 and (kept := _kept_integers(source, read, group_size, dtype, out)):
+        return kept
+    weight = in_model_dtype(rows, read, dtype)
     groups = weight.reshape(-1, group_size)
     exact = kernels.row_maxima(groups) / np.float32(LARGEST["int8"])
     scales = exact.astype(weight.dtype)
@@ -41,3 +136,63 @@ def nearest(rows: Expr, read: Reader, grid: Grid, dtype: str, out: Array | None 
     out = out if out is None else out.reshape(groups.shape)
     values, error = kernels.round_to_int8(groups, scales, out=out)
     return Codes(values.reshape(weight.shape), scales, error)
+
+
+def _kept_integers(
+    source: Expr, read: Reader, group_size: int, dtype: str, out: Array | None
+) -> Codes | None:
+    assert isinstance(source, Quantized)
+    if source.group_size != group_size or source.scales.dtype != dtype:
+        return None
+    values = source.values.evaluate(read).astype(np.int8)
+    return _kept(source, read, values, source.scales.evaluate(read), out)
+
+
+def _fp8(rows: Expr, read: Reader, grid: Grid, out: Array | None) -> Codes:
+    source = bare(rows)
+    scales: Array
+    if grid.block[1]:
+        if isinstance(source, Fp8Blocks) and (source.block, source.origin) == (grid.block, (0, 0)):
+            scales = source.scales.evaluate(read)
+            scales = scales.view(DTYPES["float8_e8m0fnu"]) if scales.itemsize == 1 else scales
+            return _kept(source, read, source.codes.evaluate(read), scales.astype(np.float32), out)
+        return Codes(*kernels.quantize_fp8_blocks(kernel_input(rows, read), grid.block, out=out))
+    is_by_row = grid.block != (WHOLE, WHOLE)
+    if is_by_row and isinstance(source, Quantized) and source.values.dtype == "float8_e4m3fn":
+        scales = source.scales.evaluate(read).astype(np.float32)
+        return _kept(source, read, source.values.evaluate(read), scales, out)
+    weight = kernel_input(rows, read)
+    if is_by_row:
+        scales = kernels.row_maxima(weight) / np.float32(LARGEST["e4m3"])
+    else:
+        scales = TENSOR_SCALE.of(rows).evaluate(read).astype(np.float32).ravel()
+    values, error = kernels.round_to_fp8(weight, scales, out=out)
+    return Codes(values, scales, error)
+
+
+def _fp4(rows: Expr, read: Reader, out: Array | None, search: bool) -> Codes:
+    overall = rows.scale if isinstance(rows, UnderGlobalScale) else None
+    source = bare(rows.base if isinstance(rows, UnderGlobalScale) else rows)
+    scale = float(overall.evaluate(read).item()) if overall else 1.0
+    if isinstance(source, Fp4) and source.has_whole_blocks:
+        codes, scales = (x.evaluate(read).view(np.uint8) for x in (source.codes, source.scales))
+        is_mxfp4 = source.global_scale is None
+        if overall.own(source, read) == scale if overall else is_mxfp4:
+            return _kept(source, read, codes, scales, out)
+        if overall and is_mxfp4 and np.frexp(scale)[0] == 0.5:
+            return Codes(*kernels.mxfp4_to_nvfp4(codes, scales, scale, overall.arithmetic, out=out))
+    weight = kernel_input(source, read)
+    if overall is None:
+        return Codes(*kernels.quantize_mxfp4(weight, "compressed-tensors", search=search, out=out))
+    return Codes(*kernels.quantize_nvfp4(weight, scale, overall.arithmetic, search=search, out=out))
+
+
+def _kept(source: Expr, read: Reader, values: Array, scales: Array, out: Array | None) -> Codes:
+    """The floats are still worked out, for their norm and to refuse NaN."""
+    floats = source.evaluate(read)
+    squares = float(np.einsum("ij,ij->i", floats, floats).sum(dtype=np.float64))
+    if np.isnan(squares):
+        raise kernels.NonFiniteError
+    if out is not None:
+        out[...] = values
+    return Codes(np.ascontiguousarray(values), scales, kernels.Error(0.0, squares))

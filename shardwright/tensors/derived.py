@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from shardwright.tensors.dtypes import Array
-from shardwright.tensors.expressions import Expr, Reader, Stacked, Transposed, resized
+from shardwright.tensors.expressions import Expr, Fill, Reader, Stacked, Transposed, resized
 from shardwright.tensors.view import View
 
 NIBBLES = 8
@@ -19,7 +19,7 @@ NIBBLES = 8
 class Elementwise(Expr):
     """An operation on two tensors of one shape, in float32."""
 
-    operation: Literal["add", "multiply", "maximum"]
+    operation: Literal["add", "multiply", "divide", "maximum"]
     left: Expr
     right: Expr
 
@@ -44,10 +44,14 @@ class Elementwise(Expr):
         return getattr(np, self.operation)(*sides)
 
 
+def reciprocal(expr: Expr) -> Expr:
+    return Elementwise("divide", Fill(expr.shape, 1), expr)
+
+
 def transposed(expr: Expr) -> Expr:
     if isinstance(expr, Stacked):
         return Stacked(tuple(map(transposed, expr.items)))
-    return Transposed(expr)
+    return expr.base if isinstance(expr, Transposed) else Transposed(expr)
 
 
 @dataclass(frozen=True, slots=True)

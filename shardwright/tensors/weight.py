@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardwright.tensors.expressions import Expr
 from shardwright.tensors.quant import Quant
+from shardwright.tensors.view import StoredTensor
 
 Role = Literal["attention", "mlp", "experts", "router", "head", "table", "unknown", "carried"]
 """`unknown` is a matrix inside a decoder's layer that its family does not name."""
@@ -17,6 +19,8 @@ PROJECTIONS: tuple[Role, ...] = ("attention", "mlp", "experts")
 Stacking = Literal["outputs_first", "inputs_first", "interleaved"]
 """How one tensor holds all of a layer's experts: `[experts, outputs, inputs]`; with the last two
 axes swapped; or swapped, and with gate and up in alternate columns instead of in halves."""
+
+EXPERTS = re.compile(r".*\bexperts\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +36,18 @@ class Weight:
     stacking: Stacking | None = None
     quant: Quant | None = None
     """How it is stored, if not in floating point. `value` is then what the codes stand for."""
+    stored: tuple[StoredTensor, ...] = ()
+    """The tensors that hold its codes and scales already. The codes come first."""
 
     @property
     def module(self) -> str:
         return self.name.removesuffix(".weight")
+
+    @property
+    def unit(self) -> str:
+        """What a server runs as one layer, and so in one number format."""
+        block = EXPERTS.match(self.name) if self.role == "experts" else None
+        return block[0] if block else self.group or self.module
 
     def matrices(self) -> list[Weight]:
         """Itself or, if it holds all of a layer's experts, each one's matrices by themselves."""

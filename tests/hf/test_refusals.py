@@ -16,8 +16,7 @@ def plan(source, **options):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("llama", {"tp": 2}, "--tp does not apply.*server splits it.*--format trtllm"),
-        ("llama", {"pp": 3}, "--pp does not apply"),
+        ("llama", {"pp": 3}, "--pp does not apply.*server splits it.*--format trtllm"),
         ("llama", {"layout": "sm90"}, "--layout does not apply.*same for every GPU"),
         ("llama", {"layout": "sm80"}, "--layout does not apply"),
         ("llama", {"builder": "rtx"}, "--builder does not apply.*no engines"),
@@ -47,7 +46,7 @@ def test_it_is_refused(name, options, message):
         plan(tiny_source(name).folder, **options)
 
 
-@pytest.mark.parametrize(("quant", "message"), [("int4", "groups of 64"), ("int8", "32-bit words")])
+@pytest.mark.parametrize(("quant", "message"), [("int4", "groups of 32"), ("int8", "32-bit words")])
 def test_a_width_that_cannot_be_packed_is_refused_and_the_remedy_works(quant, message, tmp_path):
     write_llama(tmp_path, ffn=322)
     with pytest.raises(shardwright.InputError, match=f"{message}.*--quant fp8"):
@@ -80,12 +79,6 @@ def test_an_adapter_for_nougat_is_merged(tmp_path):
 def test_what_a_server_fuses_is_excluded_whole(name, pattern, excluded):
     recipe = plan(tiny_source(name).folder, quant="fp8", exclude=pattern).recipe
     assert sorted(recipe.excluded) == [f"model.layers.1.{module}" for module in excluded]
-
-
-def test_a_quantised_source_is_refused(tmp_path):
-    _, folder = convert(tiny_source("llama").folder, tmp_path, quant="fp8")
-    with pytest.raises(shardwright.InputError, match="quantised"):
-        plan(folder)
 
 
 def test_naming_a_gpu_changes_nothing():

@@ -8,7 +8,12 @@ LOAD_DEQUANTIZED = "quantization_config=CompressedTensorsConfig(dequantize=True)
 
 
 def caveats(family: str, table: Sequence[Weight]) -> Iterator[str]:
-    if not any(weight.quant and weight.quant.weights.element != "e4m3" for weight in table):
+    if any(w.role == "experts" and w.quant and w.quant.weights.has_global_scale for w in table):
+        yield (
+            "transformers 5.27 drops the global scales of NVFP4 experts without an error. Serve "
+            "this folder with vLLM, SGLang or TensorRT-LLM."
+        )
+    if not any(weight.quant and weight.quant.weights.is_integer for weight in table):
         return
     if family == "gpt_bigcode":
         yield f"transformers 5.27 loads StarCoder's packed integers only with {LOAD_DEQUANTIZED}."

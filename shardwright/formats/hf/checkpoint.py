@@ -1,19 +1,22 @@
 """The shards, their index and the settings of a Hugging Face folder."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
-from shardwright.formats import compressed_tensors
-from shardwright.formats.hf.ignore import ignore_list
+from shardwright.formats import compressed_tensors, modelopt, native
+from shardwright.formats.hf.servers import CT, MODELOPT, NATIVE
 from shardwright.formats.output import Output, TensorFile
 from shardwright.quantization import Cast, Copied, Product, TensorSpec
-from shardwright.tensors import FLOAT_DTYPES, Expr, Stacked, View
+from shardwright.quantization.nearest import GlobalScale, UnderGlobalScale
+from shardwright.tensors import FLOAT_DTYPES, Expr, Stacked, StoredTensor, View
 from shardwright.tensors.view import row_major_strides
 from shardwright.tensors.weight import PROJECTIONS, Weight
 
+DIALECTS = {CT: compressed_tensors, MODELOPT: modelopt, NATIVE: native}
 SHARD_BYTES = 5 * 10**9
 DTYPE_KEYS = ("dtype", "torch_dtype")
 """transformers 5 reads the first, and 4 the second."""
@@ -22,23 +25,60 @@ IN_MODEL_DTYPE = (".weight", ".bias", "_proj", "_proj_bias", "_bias_table", "fin
 ROUTER_BIAS = ".gate.bias"
 
 
-def output(table: Sequence[Weight], config: Mapping[str, Any], dtype: str) -> Output:
-    """Tensors are written in the table's order, so that the source is read from start to end."""
-    settings = _with_dtype(config, dtype)
-    if quant := next((weight.quant for weight in table if weight.quant), None):
-        settings["quantization_config"] = compressed_tensors.settings(quant, ignore_list(table))
+def output(
+    table: Sequence[Weight],
+    config: Mapping[str, Any],
+    dtype: str,
+    dialect: str = CT,
+    search: bool = False,
+    stated: Mapping[str, Any] | None = None,
+) -> Output:
+    """Tensors are written in the table's order, so that the source is read from start to end.
+
+    `stated` is the `quantization_config` of a source whose codes are kept.
+    """
+    settings, documents = _with_dtype(config, dtype), {}
+    if any(weight.quant for weight in table):
+        stated = stated or DIALECTS[dialect].settings(table)
+        settings["quantization_config"] = stated
+        if dialect == MODELOPT:
+            documents[modelopt.SETTINGS_FILE] = modelopt.settings_file(stated)
     source_dtype = main_dtype(table)
-    files = _shards(_products(weight, source_dtype, dtype) for weight in table)
-    documents = {"config.json": settings, "model.safetensors.index.json": _index(files)}
+
+    def products(weight: Weight) -> list[Product]:
+        if weight.quant and weight.stored:
+            return [_copy(tensor) for tensor in weight.stored]
+        if weight.quant:
+            made: list[Product] = DIALECTS[dialect].products(weight, weight.quant, dtype, search)
+            return made
+        return [_in_floats(weight, source_dtype, dtype)]
+
+    files = _shards(map(products, _under_global_scales(table, dialect)))
+    documents |= {"config.json": settings, "model.safetensors.index.json": _index(files)}
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
     return Output(files, texts)
 
 
-def main_dtype(table: Sequence[Weight]) -> str:
-    """What most of the projections' elements are stored in."""
-    elements: Counter[str] = Counter()
+def _under_global_scales(table: Sequence[Weight], dialect: str) -> Iterator[Weight]:
+    """The NVFP4 matrices of a fused group share their global scales."""
+    groups: dict[str, list[Weight]] = defaultdict(list)
     for weight in table:
-        if weight.role in (*PROJECTIONS, "unknown"):
+        if weight.quant and weight.quant.weights.has_global_scale and not weight.stored:
+            groups[weight.group].append(weight)
+    values: dict[str, Expr] = {}
+    for members in groups.values():
+        matrices = tuple(member.value for member in members)
+        scale = GlobalScale(matrices, "modelopt" if dialect == MODELOPT else "compressed-tensors")
+        values |= {member.name: UnderGlobalScale(member.value, scale) for member in members}
+    return (replace(w, value=values[w.name]) if w.name in values else w for w in table)
+
+
+def main_dtype(table: Sequence[Weight]) -> str:
+    """What most of the projections' elements are stored in, or for codes the token table's."""
+    elements: Counter[str] = Counter()
+    is_coded = any(_stored_dtype(w) not in FLOAT_DTYPES for w in table if w.role in PROJECTIONS)
+    for weight in table:
+        if weight.role in (*PROJECTIONS, "unknown") or (is_coded and weight.role == "table"):
             elements[_stored_dtype(weight)] += prod(weight.value.shape)
     return max(FLOAT_DTYPES, key=elements.__getitem__)
 
@@ -48,18 +88,22 @@ def _stored_dtype(weight: Weight) -> str:
     return next(weight.value.views(), weight.value).dtype
 
 
-def _products(weight: Weight, source_dtype: str, dtype: str) -> list[Product]:
+def _copy(tensor: StoredTensor) -> Product:
+    spec = TensorSpec(tensor.name, tensor.dtype, tensor.shape)
+    return Product((spec,), in_rows(tensor.view()), Copied())
+
+
+def _in_floats(weight: Weight, source_dtype: str, dtype: str) -> Product:
     """What its authors stored more finely than the rest, or is no plain weight, keeps its dtype."""
-    if weight.quant:
-        return compressed_tensors.products(weight, weight.quant, dtype)
     name, value, stored = weight.name, weight.value, _stored_dtype(weight)
     is_plain = name.endswith(IN_MODEL_DTYPE) and not name.endswith(ROUTER_BIAS)
     is_large = weight.role in (*PROJECTIONS, "table")
     is_finer = stored == "float32" != source_dtype
-    is_cast = stored in FLOAT_DTYPES and (is_large or (is_plain and not is_finer))
+    is_float = stored in FLOAT_DTYPES and (is_large or (is_plain and not is_finer))
+    is_cast = is_float or bool(weight.stored)
     written = dtype if is_cast else stored
     encoding = Cast(written) if is_cast or value.dtype != stored else Copied()
-    return [Product((TensorSpec(name, written, value.shape),), in_rows(value), encoding)]
+    return Product((TensorSpec(name, written, value.shape),), in_rows(value), encoding)
 
 
 def in_rows(value: Expr) -> Expr:

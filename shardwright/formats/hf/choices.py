@@ -1,38 +1,33 @@
-"""The number format that `--quant` means for a folder, and the matrices that it applies to."""
+"""The number formats that `--quant` means for a folder, and the matrices that they apply to."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import cast
 
 from shardwright.binding.family import Family
 from shardwright.binding.table import has_known_layout
 from shardwright.errors import InputError
-from shardwright.formats.compressed_tensors import values_per_word
+from shardwright.formats.hf.servers import input_share
+from shardwright.formats.packed import values_per_word
 from shardwright.options import Options
 from shardwright.quantization import CompressedTensors
 from shardwright.sources.reading import shown
-from shardwright.tensors.quant import Quant
-from shardwright.tensors.weight import PROJECTIONS, Weight
+from shardwright.tensors.notes import bare
+from shardwright.tensors.quant import BITS, NVFP4_STATIC, FormatName
+from shardwright.tensors.weight import EXPERTS, PROJECTIONS, Role, Weight
 
-GROUP_SIZES = (128, 64)
-EXPERTS = re.compile(r".*\bexperts\b")
-
-
-def unit(weight: Weight) -> str:
-    """What a server runs as one layer, and so in one number format."""
-    block = EXPERTS.match(weight.name) if weight.role == "experts" else None
-    return block[0] if block else weight.group or weight.module
+GROUP_SIZES = (128, 64, 32)
 
 
 def excluded_units(
     table: Sequence[Weight], patterns: Sequence[str], aliases: Mapping[str, str]
 ) -> set[str]:
     """A pattern stands for any run of a name's dotted steps. `aliases` are names in rank files."""
-    units = {unit(weight) for weight in table if weight.stacking == "interleaved"}
+    units: set[str] = set()
     for pattern in patterns:
         matched = {
-            unit(weight)
+            weight.unit
             for weight in table
             for name in (weight.name, weight.role, aliases.get(weight.name, weight.name))
             if fnmatchcase(f".{name}.", f"*.{pattern}.*")
@@ -47,55 +42,116 @@ def excluded_units(
     return units
 
 
+def floating_units(
+    table: Sequence[Weight], adapted: Collection[str], options: Options, excluded: set[str]
+) -> set[str]:
+    """`excluded`, and all else that stays in floating point.
+
+    Rounding an adapted matrix to as few bits as it had would take most of it back to its old codes.
+    """
+    asked, units = options.quant_by_role, set(excluded)
+    stacks = [weight for weight in table if weight.stacking == "interleaved"]
+    for weight in table:
+        format_ = asked.get(weight.role, "none")
+        if weight.quant and weight.name in adapted:
+            is_finer = BITS[weight.quant.weights.element] == 4 and "8" in format_
+            units |= set() if is_finer else {weight.unit}
+        if options.quant is not None and format_ == "none":
+            units.add(weight.unit)
+    if stacks and options.quant is not None and asked.get("experts") != "mxfp4":
+        if any(weight.quant and weight.unit not in units for weight in stacks):
+            raise InputError(
+                "servers load this family's experts only as MXFP4 or as floats. Leave out --quant "
+                "to keep them, or expand them with --exclude experts"
+            )
+        units.add(stacks[0].unit)
+    if any(weight.unit in units for weight in stacks):
+        # Servers take all of such experts in one form.
+        return units | {weight.unit for weight in stacks}
+    others = {weight.unit for weight in table if not weight.stacking} if stacks else set()
+    if options.quant is not None and others and set(asked.values()) - {"mxfp4", "none"}:
+        raise InputError("beside this family's MXFP4 experts, servers load only floats")
+    return units | (others if options.quant is not None else set())
+
+
 def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) -> CompressedTensors:
     """`chosen` are the projections that are not excluded."""
     if not chosen:
         raise InputError(
-            "no matrix is left to quantise: each is excluded, or has a name that Shardwright does "
-            "not know. Leave out --quant"
+            "no matrix is left to quantise: each is excluded, has a name that Shardwright does "
+            "not know, or would lose its adapter if it were rounded again. Leave out --quant"
         )
-    matrices = [matrix for weight in chosen for matrix in _checked(weight, family).matrices()]
-    if options.quant == "fp8":
-        return CompressedTensors("fp8-static" if _is_static(options) else "fp8-dynamic")
-    # vLLM's kernel for experts on SM 90 takes no scales by channel.
-    has_experts = any(weight.role == "experts" for weight in chosen)
-    if options.quant == "int8" and not (has_experts or options.group_size):
-        scheme = CompressedTensors("int8-channel")
-    else:
-        size = _group_size(matrices, options.group_size)
-        scheme = CompressedTensors("int8-group" if options.quant == "int8" else "int4-group", size)
-    for matrix in matrices:
-        if (inputs := matrix.value.shape[1]) % values_per_word(scheme.quant.weights):
+    asked = options.quant_by_role
+    chosen = [_checked(weight, family) for weight in chosen]
+    matrices = [m for w in chosen if w.stacking != "interleaved" for m in w.matrices()]
+    roles = {role: asked[role] for role in PROJECTIONS if any(w.role == role for w in chosen)}
+    names = {role: _name(quant, roles, chosen, options) for role, quant in roles.items()}
+    grouped = [matrix for matrix in matrices if names[matrix.role].endswith("-group")]
+    formats = set(names.values())
+    scheme = CompressedTensors(
+        "mixed" if len(formats) > 1 else min(formats),
+        _group_size(grouped, options) if grouped else None,
+        tuple(names.items()) if len(formats) > 1 else (),
+        (options.method or "search") if any("fp4" in name for name in formats) else None,
+    )
+    for weight in (*matrices, *(w for w in chosen if w.stacking == "interleaved")):
+        grid, inputs = scheme.quant_of(weight.role).weights, weight.value.shape[1]
+        if inputs % (grid.block[1] if grid.element == "e2m1" else values_per_word(grid)):
+            whole = "32-bit words" if grid.is_integer else f"blocks of {grid.block[1]}"
             raise InputError(
-                f"the {inputs} inputs of {shown(matrix.module)} do not fill 32-bit words; "
+                f"the {inputs} inputs of {shown(weight.module)} do not fill {whole}; "
                 "use --quant fp8"
             )
     return scheme
 
 
-def quantized(table: Iterable[Weight], quant: Quant, excluded: set[str]) -> list[Weight]:
+def _name(
+    quant: str, roles: Mapping[Role, str], chosen: Sequence[Weight], options: Options
+) -> FormatName:
+    if quant == "fp8":
+        return "fp8-static" if _is_static(options) else "fp8-dynamic"
+    if quant == "int8":
+        # vLLM's kernel for experts on SM 90 takes no scales by channel.
+        return (
+            "int8-group" if options.group_size or roles.get("experts") == quant else "int8-channel"
+        )
+    if quant == "nvfp4":
+        had_scales = all(w.quant == NVFP4_STATIC for w in chosen if roles[w.role] == quant)
+        return "nvfp4-static" if had_scales or options.activation_scales == "static" else "nvfp4"
+    return "int4-group" if quant == "int4" else cast(FormatName, quant)
+
+
+def quantized(table: Iterable[Weight], scheme: CompressedTensors, floats: set[str]) -> list[Weight]:
     """The table with the format on each projection. Servers want quantised experts one by one."""
     result: list[Weight] = []
     for weight in table:
-        if weight.role in PROJECTIONS and unit(weight) not in excluded:
-            result += replace(weight, quant=quant).matrices()
-        else:
-            result.append(weight)
+        if weight.role not in PROJECTIONS or weight.unit in floats:
+            result.append(replace(weight, quant=None) if weight.quant else weight)
+            continue
+        quant = scheme.quant_of(weight.role)
+        # A source's scales for its inputs mean nothing in another format.
+        value = weight.value if quant == weight.quant == NVFP4_STATIC else bare(weight.value)
+        changed = replace(weight, value=value, quant=quant, stored=())
+        result += [changed] if weight.stacking == "interleaved" else changed.matrices()
     return result
 
 
-def left_in_floats(table: Sequence[Weight]) -> dict[str, str]:
+def left_in_floats(table: Sequence[Weight], adapted: Collection[str] = ()) -> dict[str, str]:
     """What a user would expect to be quantised, and why it is not."""
-    if not any(weight.quant for weight in table):
-        return {}
+    widened = {w.unit for w in table if w.stored and not w.quant and w.name in adapted}
+    reasons = dict.fromkeys(sorted(widened), "rounding it again would erase the adapter")
+    if not any(weight.quant and not weight.stored for weight in table):
+        return reasons
     unknown = {w.module: "its role is unknown" for w in table if w.role == "unknown"}
-    interleaved = (weight.name for weight in table if weight.stacking == "interleaved")
-    return unknown | dict.fromkeys(interleaved, "servers load such experts in no other form")
+    stacks = (w.name for w in table if w.stacking == "interleaved" and not w.quant)
+    return unknown | dict.fromkeys(stacks, "servers load such experts only as MXFP4") | reasons
 
 
 def _is_static(options: Options) -> bool:
     is_static = bool(options.calibration or options.fp8_scales)
-    if options.activation_scales not in (None, "static" if is_static else "per-token"):
+    is_for_nvfp4 = "nvfp4" in options.quant_by_role.values()
+    fitting = (None, "static" if is_static else "per-token")
+    if options.activation_scales not in fitting and not is_for_nvfp4:
         raise InputError(
             "with --format hf, fp8 is static with --calibration or --fp8-scales, and per-token "
             "without; leave out --activation-scales"
@@ -119,15 +175,19 @@ def _checked(weight: Weight, family: Family) -> Weight:
     return weight
 
 
-def _group_size(matrices: Sequence[Weight], asked: int | None) -> int:
-    widths = {matrix.value.shape[1]: matrix for matrix in matrices}
+def _group_size(matrices: Sequence[Weight], options: Options) -> int:
+    """By default the source's own, whose codes can then be kept, or else the largest that fits."""
+    widths = {input_share(matrix, options): matrix for matrix in matrices}
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
-    if chosen := next((size for size in fitting if asked in (None, size)), None):
+    own = {m.quant.weights.block[1] for m in matrices if m.quant and m.quant.weights.is_integer}
+    fitting.sort(key=lambda size: size not in own)
+    if chosen := next((size for size in fitting if options.group_size in (None, size)), None):
         return chosen
-    size = asked or GROUP_SIZES[-1]
+    size = options.group_size or GROUP_SIZES[-1]
     misfit = next(width for width in widths if width % size)
+    where = f" on each rank of --tp {options.tp}" if options.tp > 1 else ""
     remedy = f"--group-size {fitting[0]}" if fitting else "--quant fp8, or --exclude such layers"
     raise InputError(
-        f"groups of {size} do not divide the {misfit} inputs of {shown(widths[misfit].module)}; "
-        f"use {remedy}"
+        f"groups of {size} do not divide the {misfit:g} inputs of "
+        f"{shown(widths[misfit].module)}{where}; use {remedy}"
     )

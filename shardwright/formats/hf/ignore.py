@@ -1,30 +1,27 @@
-"""The `ignore` list. A loader takes each linear layer that it does not match to be quantised."""
+"""The lists of exclusions. A loader takes each linear layer that they omit to be quantised."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from shardwright.formats.hf.choices import unit
 from shardwright.tensors.weight import Weight
 
 ROOTS = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
 PLAIN_ROOTS = ("model.layers.", "model.encoder.", "model.decoder.", "transformer.")
 """Every loader keeps these as they are."""
 DRAFT_LAYER = re.compile(r"(layers|blocks)\.\d+")
+SUBTREE = re.compile(rf"{ROOTS.pattern}({DRAFT_LAYER.pattern}|\w+)\.")
 
 
-def ignore_list(table: Sequence[Weight]) -> list[str]:
-    """Each matrix by its own name, and by a pattern where loaders give its module another."""
+def ignore_list(table: Sequence[Weight], with_head: bool = True) -> list[str]:
+    """For compressed-tensors: each matrix's name, and a pattern where loaders give it another."""
     quantized = [weight for weight in table if weight.quant]
     quantized_ends = {_end(weight) for weight in quantized}
     quantized_steps = {step for weight in quantized for step in weight.name.split(".")}
-    names, patterns = ["lm_head"], []
-    for weight in table:
-        is_matrix = len(weight.value.shape) == 2 and weight.name.endswith(".weight")
-        if weight.quant or weight.role == "table" or not (is_matrix or weight.role == "experts"):
-            continue
+    names, patterns = ["lm_head"] if with_head else [], []
+    for weight in _in_floats(table):
         inside = ROOTS.sub("", weight.module)
         if weight.role == "experts":
-            patterns.append(_below(ROOTS.sub("", unit(weight))))
+            patterns.append(_below(ROOTS.sub("", weight.unit)))
             continue
         if "experts" not in inside.split("."):
             names.append(weight.module)
@@ -37,6 +34,28 @@ def ignore_list(table: Sequence[Weight]) -> list[str]:
             is_never_quantized = _end(weight) not in quantized_ends
             patterns.append(_below(_end(weight) if is_never_quantized else inside))
     return list(dict.fromkeys([*names, *patterns]))
+
+
+def module_names(table: Sequence[Weight], with_head: bool = True) -> list[str]:
+    """For the dialects that take only names. Servers look for a layer's experts as a whole."""
+    names = (w.unit if w.role == "experts" else w.module for w in _in_floats(table))
+    return list(dict.fromkeys([*(["lm_head"] if with_head else []), *names]))
+
+
+def globs(table: Sequence[Weight], with_head: bool = True) -> list[str]:
+    """For ModelOpt: the names, and all of each tower or draft layer, whose insides get others."""
+    quantized = [weight.name for weight in table if weight.quant]
+    outside = (w.module for w in _in_floats(table) if w.layer is None and w.role != "head")
+    roots = dict.fromkeys(found[0] for found in map(SUBTREE.match, outside) if found)
+    free = (root for root in roots if not any(name.startswith(root) for name in quantized))
+    return [*module_names(table, with_head), *(f"{root}*" for root in free)]
+
+
+def _in_floats(table: Sequence[Weight]) -> Iterator[Weight]:
+    for weight in table:
+        is_matrix = len(weight.value.shape) == 2 and weight.name.endswith(".weight")
+        if not weight.quant and weight.role != "table" and (is_matrix or weight.role == "experts"):
+            yield weight
 
 
 def _end(weight: Weight) -> str:

@@ -5,18 +5,19 @@ from shardwright.options import HOW_TO_RUN, Options
 
 APPLICABLE = HOW_TO_RUN | {
     *("format", "dtype", "config", "tokenizer", "lora", "ignore", "quant", "exclude"),
-    "gpu",  # The folder suits whichever is named.
+    *("server", "gpu", "tp", "moe_tp", "moe_ep"),
 }
 APPLICABLE_WITH = {
     "group_size": ("int4", "int8"),
-    **dict.fromkeys(
-        ("calibration", "calibration_tokens", "activation_scales", "fp8_scales"), ("fp8",)
-    ),
+    "method": ("nvfp4", "mxfp4"),
+    "activation_scales": ("fp8", "nvfp4"),
+    **dict.fromkeys(("calibration", "calibration_tokens", "fp8_scales"), ("fp8",)),
 }
-HARMLESS = (("builder", "none"), ("moe_tp", 1), ("moe_ep", 1))
+ONLY_IN_FOLDERS = ("nvfp4", "mxfp4", "fp8-block")
+HARMLESS = (("builder", "none"),)
 REASONS = {
     "the folder holds the whole model, and the server splits it as it loads": (
-        *("tp", "pp", "moe_tp", "moe_ep", "parallel_embedding", "embedding_sharding_dim"),
+        *("pp", "parallel_embedding", "embedding_sharding_dim"),
     ),
     "the folder is the same for every GPU": ("layout",),
     "no engines are built, and the server sets its own limits": (
@@ -31,17 +32,38 @@ LACKING_SCHEMES = {
 }
 
 
+def refuse_for_ranks(options: Options) -> None:
+    """Rank files have none of what only a folder takes."""
+    for flag, is_given in {
+        f"--quant {options.quant}": options.quant in ONLY_IN_FOLDERS or "=" in str(options.quant),
+        f"--server {options.server}": options.server != "vllm",
+        f"--method {options.method}": options.method is not None,
+        "--group-size 32": options.group_size == 32,
+    }.items():
+        if is_given:
+            raise InputError(f"{flag} is only for --format hf")
+
+
 def check_options(options: Options) -> None:
-    if options.quant in LACKING_SCHEMES:
+    asked = set(options.quant_by_role.values())
+    for quant in sorted(asked & LACKING_SCHEMES.keys()):
         raise InputError(
-            f"--format hf has no {options.quant}: {LACKING_SCHEMES[options.quant]}, "
-            "or --format trtllm"
+            f"--format hf has no {quant}: {LACKING_SCHEMES[quant]}, or --format trtllm"
         )
+    if len(asked - {"none"}) > 1 and (options.calibration or options.fp8_scales):
+        raise InputError("static fp8 goes with no other format; leave out its scales or text")
+    if "fp8" not in asked and options.activation_scales == "per-token":
+        raise InputError("--activation-scales per-token is only for --quant fp8; leave it out")
+    moe_tp, moe_ep = options.moe_tp, options.moe_ep
+    if options.tp % (moe_tp or moe_ep or 1) or (
+        moe_tp and moe_ep and moe_tp * moe_ep != options.tp
+    ):
+        raise InputError("--moe-tp times --moe-ep should be --tp; give either, and let it divide")
     if options.device == "cuda" and not options.calibration:
         raise InputError("--format hf uses a GPU only to calibrate; leave out --device cuda")
     for name, value in options.model_dump(exclude_defaults=True, exclude=APPLICABLE).items():
         flag, quants = f"--{name.replace('_', '-')}", APPLICABLE_WITH.get(name)
-        if quants and options.quant not in quants:
+        if quants and asked.isdisjoint(quants):
             raise InputError(
                 f"with --format hf, {flag} is only for --quant {' or '.join(quants)}; leave it out"
             )

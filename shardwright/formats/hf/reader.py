@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwright.blocks import Linear, Parameter, Stack
+from shardwright.errors import UnsupportedError
 from shardwright.formats.output import Recipe
 from shardwright.formats.trtllm import RankWeights
 from shardwright.quantization import CompressedTensors, LoadedWeight, Unquantized
@@ -12,6 +13,13 @@ from shardwright.quantization.loaded import FP8, Rounding
 from shardwright.tensors import Array, Expr, Quantized, Reader
 from shardwright.tensors.notes import bare, leaves, matrices
 from shardwright.tensors.scales import INPUT_SCALE
+
+WITH_GRAPHS = ("none", "fp8-static", "fp8-dynamic", "int8-channel", "int8-group", "int4-group")
+
+
+def require_graphs(recipe: Recipe) -> None:
+    if recipe.scheme.name not in WITH_GRAPHS:
+        raise UnsupportedError(f"a folder whose scheme is {recipe.scheme.name} has no graphs")
 
 
 class FolderWeights(RankWeights):

@@ -1,0 +1,145 @@
+"""Which dialect a server is given, and what it could not load or split."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, get_args
+
+from shardwright.binding.config import Config
+from shardwright.binding.family import USUAL_GROUPS, Family
+from shardwright.errors import InputError
+from shardwright.gpus import parse_gpu
+from shardwright.options import Options
+from shardwright.sources.reading import shown
+from shardwright.tensors.quant import FP8_BLOCK, FormatName, name_of
+from shardwright.tensors.weight import Weight
+
+CT, MODELOPT, NATIVE = "compressed-tensors", "modelopt", "native"
+SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+ROW_PARALLEL = ("o_proj", "out_proj", "wo_b", "c_proj", "down_proj", "w2", "fc2")
+REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "f_a_proj", "g_a_proj")
+
+
+class Support(NamedTuple):
+    """Compute capabilities, and the dialects that the server reads the format in."""
+
+    sms: range
+    dialects: Collection[str]
+
+
+def _from(sm: int, *dialects: str) -> Support:
+    return Support(range(sm, 1000), dialects or (CT, MODELOPT, NATIVE, "gptq", "awq"))
+
+
+SUPPORT: dict[str, dict[str, Support]] = {
+    "vllm": {**dict.fromkeys(get_args(FormatName), _from(75)), "mxfp4": _from(80)},
+    "sglang": dict.fromkeys(get_args(FormatName), _from(80)),
+    "trtllm": {
+        "nvfp4": _from(80, MODELOPT),
+        "nvfp4-static": _from(100, MODELOPT),
+        "mxfp4": _from(90, NATIVE, CT),
+        "fp8-block": Support(range(90, 104), (NATIVE, MODELOPT)),
+        "fp8-static": _from(89, MODELOPT, NATIVE),
+        "fp8-dynamic": _from(89, CT, MODELOPT),
+    },
+}
+LEAST_SM_FOR_MODELOPT_FP8 = {"vllm": 80, "sglang": 89}
+
+
+def dialect_for(table: Sequence[Weight], server: str) -> str:
+    formats = {name_of(weight.quant) for weight in table if weight.quant}
+    if formats == {"fp8-block"} or any(weight.quant and weight.stacking for weight in table):
+        return NATIVE
+    is_portable = formats in ({"fp8-dynamic"}, {"mxfp4"})
+    return MODELOPT if server == "trtllm" and not is_portable else CT
+
+
+def require_loadable(table: Sequence[Weight], dialect: str, options: Options) -> None:
+    server, gpu = SERVERS[options.server], options.gpu and parse_gpu(options.gpu)
+    for quant, role in dict.fromkeys((w.quant, w.role) for w in table if w.quant):
+        name = name_of(quant)
+        support = SUPPORT[options.server].get(name)
+        is_odd = options.server == "trtllm" and (
+            (name == "fp8-block" and quant.weights != FP8_BLOCK.weights)
+            or (name == "fp8-dynamic" and role == "experts" and dialect == MODELOPT)
+        )
+        if support is None or dialect not in support.dialects or is_odd:
+            raise InputError(
+                f"{server} does not load {role} in {name} of the {dialect} dialect. Use --quant "
+                "nvfp4, fp8 or fp8-block, or --server vllm"
+            )
+        sms = support.sms
+        if dialect == MODELOPT and name.startswith("fp8"):
+            sms = range(max(sms.start, LEAST_SM_FOR_MODELOPT_FP8.get(options.server, 0)), sms.stop)
+        if gpu and gpu.sm not in sms:
+            span = f"from SM {sms.start}" + (f" to {sms[-1]}" if sms.stop < 1000 else "")
+            remedy = "nvfp4" if gpu.sm in SUPPORT[options.server]["nvfp4"].sms else "none"
+            raise InputError(
+                f"{server} runs {name} {span}, and {gpu.name} has SM {gpu.sm}. Use --quant {remedy}"
+                f"{' without --activation-scales' if name == 'nvfp4-static' else ''}"
+            )
+
+
+def input_share(weight: Weight, options: Options) -> float:
+    """How many of the matrix's inputs one rank has."""
+    is_split = weight.module.rpartition(".")[2] in ROW_PARALLEL
+    return weight.value.shape[1] / (_ways(weight, options) if is_split else 1)
+
+
+def require_splittable(
+    table: Sequence[Weight], family: Family, decoder: Config, options: Options
+) -> None:
+    """No block may be cut, whether between ranks or between the matrices that a server fuses."""
+    heads = decoder.count("num_attention_heads", options.tp)
+    if heads % options.tp:
+        raise InputError(f"--tp {options.tp} does not divide the model's {heads} attention heads")
+    members: dict[str, set[str]] = defaultdict(set)
+    for weight in table:
+        members[weight.group].add(weight.module.rpartition(".")[2])
+    for weight in table:
+        if not weight.quant or weight.stacking or not weight.group:
+            continue
+        if weight.stored and options.tp == 1:
+            continue
+        rows, columns = weight.quant.weights.block
+        shares = [("inputs", input_share(weight, options), columns or 1)]
+        if rows > 1:
+            outputs = _output_shares(weight, members[weight.group], family, decoder, options)
+            shares += [("outputs", share, rows) for share in outputs]
+        for side, share, step in shares:
+            if share % step:
+                where = f" on each rank of --tp {options.tp}" if options.tp > 1 else ""
+                remedies = [
+                    *(["a smaller --tp"] if options.tp > 1 else []),
+                    *([f"--moe-ep {options.tp}"] if where and weight.role == "experts" else []),
+                    "--quant fp8",
+                ]
+                raise InputError(
+                    f"{SERVERS[options.server]} needs whole blocks of {step} in "
+                    f"{name_of(weight.quant)}, and {shown(weight.module)} has {share:g} {side}"
+                    f"{where}. Use {' or '.join(remedies)}, or --exclude such layers"
+                )
+
+
+def _ways(weight: Weight, options: Options) -> int:
+    if weight.role != "experts":
+        return options.tp
+    return options.moe_tp or options.tp // (options.moe_ep or 1)
+
+
+def _output_shares(
+    weight: Weight, group: set[str], family: Family, decoder: Config, options: Options
+) -> Iterator[float]:
+    """The runs of outputs that must be whole blocks. Only a layer's very last may be short."""
+    name, outputs = weight.module.rpartition(".")[2], weight.value.shape[0]
+    ways = 1 if name in (*ROW_PARALLEL, *REPLICATED) else _ways(weight, options)
+    heads = decoder.count("num_attention_heads", 1)
+    kv_heads = decoder.count("num_key_value_heads", heads)
+    orders = (order for order in (*family.groups, *USUAL_GROUPS) if group <= set(order))
+    is_last = name == max(group, key=next(orders, tuple(group)).index)
+    if name == "qkv_proj":
+        head = outputs / (heads + 2 * kv_heads)
+        yield from (head * heads / ways, head * kv_heads / min(ways, kv_heads))
+    elif name == "gate_up_proj":
+        yield outputs / 2 / ways
+    elif ways > 1 or not is_last or (weight.role == "experts" and name not in ROW_PARALLEL):
+        yield outputs / (min(ways, kv_heads) if name in ("k_proj", "v_proj") else ways)

@@ -1,0 +1,149 @@
+"""Sources in today's number formats: kept, expanded, converted, adapted and made into ranks."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import shardwright
+from shardwright import models
+from shardwright.sources import open_source, read_array
+from shardwright.storage import locate
+from tests.adapters.support import adapted
+from tests.hf.by_formula import expanded, floats_of, write_quantized
+from tests.hf.consumer import convert, distance, our_logits, read_json, stored
+from tests.support.families import tiny_source
+from tests.support.local import convert_locally
+from tests.support.modern import modern_source
+from tests.verification.support import verification_of
+
+RELEASES = [
+    ("deepseek_v3", "block"),
+    ("deepseek_v4", "v4"),
+    ("gpt_oss", "gpt-oss"),
+    ("kimi_k25", "W4A16"),
+    ("glm4_moe", "MXFP4A16"),
+    ("minimax_m2", "NVFP4A16"),
+    ("nemotron_h", "modelopt"),
+]
+
+
+def as_bytes(tensors):
+    return {
+        k: (v.dtype, v.shape, v.flatten().view(torch.uint8).numpy().tobytes())
+        for k, v in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(("name", "form"), RELEASES)
+def test_values_are_kept_or_expanded_exactly(name, form, tmp_path):
+    source = tmp_path / "source"
+    floats = write_quantized(modern_source(name), source, form)
+    kept, folder = convert(source, tmp_path / "kept")
+    assert as_bytes(stored(folder)) == as_bytes(stored(source))
+    config = read_json(source / "config.json")
+    stated = config.get("text_config", config)["quantization_config"]
+    assert read_json(folder / "config.json")["quantization_config"] == stated
+    assert verification_of(kept).passed
+
+    _, folder = convert(source, tmp_path / "floats", quant="none", unit_bytes=300_000)
+    assert "quantization_config" not in (folder / "config.json").read_text()
+    expected = stored(modern_source(name).folder) | {k: v.bfloat16() for k, v in floats.items()}
+    torch.testing.assert_close(stored(folder), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["block", "MXFP4A16", "modelopt"])
+def test_any_window_of_a_matrix_has_its_values(form, tmp_path):
+    floats = write_quantized(tiny_source("llama"), tmp_path / "in", form)
+    name = "model.layers.1.mlp.down_proj.weight"
+    value = models.weights_of(open_source(locate(str(tmp_path / "in"))))[name].value
+    window = value.slice(0, 70, 250).slice(1, 9, 301).slice(1, 20, 290).slice(0, 61, 170)
+    assert torch.equal(torch.tensor(window.evaluate(read_array)), floats[name][131:240, 29:299])
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "options", "tolerance"),
+    [
+        ("glm4_moe", "MXFP4A16", {"quant": "nvfp4"}, 0),
+        ("glm4_moe", "MXFP4A16", {"quant": "nvfp4", "server": "trtllm"}, 0),
+        ("glm4_moe", "NVFP4A16", {"quant": "nvfp4", "server": "trtllm"}, 3e-7),
+        ("glm4_moe", "modelopt", {"quant": "nvfp4"}, 3e-7),
+        ("glm4_moe", "W4A16", {"quant": "int4"}, 0),
+        ("deepseek_v3", "block", {"quant": "fp8-block"}, 0),
+        ("gpt_oss", "gpt-oss", {"quant": "mxfp4"}, 0),
+    ],
+)
+def test_codes_that_fit_are_not_rounded_again(name, form, options, tolerance, tmp_path):
+    floats = write_quantized(modern_source(name), tmp_path / "in", form)
+    artifact, folder = convert(tmp_path / "in", tmp_path / "out", **options)
+    written = stored(folder)
+    for key in (key for key in floats if ".layers.2." not in key and "mtp" not in key):
+        found = floats_of(written, key.removesuffix(".weight"))
+        torch.testing.assert_close(found, floats[key], rtol=tolerance, atol=0)
+    assert artifact.manifest.checkpoint.quantization_error.overall == 0
+    if form == "modelopt":
+        assert written["model.layers.0.mlp.up_proj.input_global_scale"].item() == pytest.approx(50)
+
+
+def test_block_fp8_becomes_nvfp4(tmp_path):
+    write_quantized(modern_source("deepseek_v3"), tmp_path / "in", "block")
+    quant = "experts=nvfp4,attention=fp8-block,mlp=fp8-block"
+    artifact, _ = convert(tmp_path / "in", tmp_path / "out", quant=quant)
+    for module, error in artifact.manifest.checkpoint.quantization_error.by_tensor.items():
+        assert 0.07 < error < 0.09 if ".experts." in module else error == 0
+    assert verification_of(artifact).passed
+
+
+@pytest.mark.parametrize(
+    ("form", "key"), [("block", "modules_to_not_convert"), ("NVFP4A16", "ignore")]
+)
+def test_an_adapter_widens_only_what_it_touches(form, key, tmp_path):
+    source = tmp_path / "source"
+    floats = write_quantized(modern_source("glm4_moe"), source, form)
+    base = expanded(modern_source("glm4_moe"), tmp_path / "floats", floats)
+    trained = adapted(base, tmp_path / "lora", target_modules=["v_proj"], r=4)
+    artifact, folder = convert(source, tmp_path / "out", lora=tmp_path / "lora", dtype="float32")
+    written, before = stored(folder), stored(source)
+    fused = [f"model.layers.{n}.self_attn.{x}_proj" for n in (0, 1) for x in "qkv"]
+    assert set(fused) <= set(read_json(folder / "config.json")["quantization_config"][key])
+    assert all(written[f"{module}.weight"].dtype == torch.float32 for module in fused)
+    others = [k for k in before if "_proj.weight" in k and not k.startswith(tuple(fused))]
+    assert as_bytes({k: written[k] for k in others}) == as_bytes({k: before[k] for k in others})
+    assert verification_of(artifact).passed
+    if form == "NVFP4A16":
+        inputs = trained.inputs()
+        assert distance(our_logits(artifact, **inputs), trained.logits(**inputs)) < 1e-4
+        assert distance(base.logits(**inputs), trained.logits(**inputs)) > 1e-2
+        again = shardwright.plan(source, format="hf", lora=tmp_path / "lora", quant="nvfp4")
+        assert sorted(again.recipe.excluded) == sorted(fused)
+
+
+@pytest.mark.parametrize("form", ["block", "MXFP4A16", "modelopt"])
+def test_rank_files_take_them_as_floats(form, tmp_path):
+    floats = write_quantized(tiny_source("llama"), tmp_path / "in", form)
+    base = expanded(tiny_source("llama"), tmp_path / "floats", floats)
+    trained = adapted(base, tmp_path / "lora", target_modules=["v_proj"], r=4)
+    options = {"tp": 2, "dtype": "float32", "lora": tmp_path / "lora"}
+    artifact, inputs = convert_locally(tmp_path / "in", tmp_path / "out", **options), base.inputs()
+    assert distance(our_logits(artifact, **inputs), trained.logits(**inputs)) < 1e-5
+    assert verification_of(artifact).passed
+
+
+@pytest.mark.parametrize(
+    ("form", "suffix", "change", "message"),
+    [
+        ("block", "weight_scale_inv", lambda t: t[:, :1], r"scale_inv' has shape \[2, 1\]"),
+        ("block", "weight_scale_inv", None, "is FP8, but has no weight_scale"),
+        ("modelopt", "weight_scale_2", None, "lacks the tensor.*weight_scale_2"),
+        ("modelopt", "weight", None, "no codes stand beside it"),
+        ("MXFP4A16", "weight_scale", lambda t: t[1:], r"weight_scale' has shape \[255"),
+    ],
+)
+def test_scales_that_do_not_fit_their_codes_are_refused(form, suffix, change, message, tmp_path):
+    write_quantized(modern_source("glm4_moe"), folder := tmp_path / "in", form)
+    tensors, name = stored(folder), f"model.layers.0.self_attn.o_proj.{suffix}"
+    tensor = tensors.pop(name)
+    save_file(
+        tensors | ({name: change(tensor).clone()} if change else {}), folder / "model.safetensors"
+    )
+    with pytest.raises(shardwright.InputError, match=message):
+        shardwright.plan(folder, format="hf")
