@@ -59,7 +59,7 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     stated, dialect, carried = None, servers.CT, list[Weight]()
     if set(options.quant_by_role.values()) - {"none"}:
         recipe, table = _quantized(described, table, recipe, options)
-        dialect = servers.dialect_for(table, options.server)
+        dialect = servers.dialect_for(table, options.server, name)
     elif options.exclude:
         raise InputError("--exclude does nothing without --quant; leave it out")
     else:

@@ -11,6 +11,7 @@ from shardwright.storage import locate
 from tests.adapters.support import adapted
 from tests.hf.by_formula import expanded, floats_of, write_quantized
 from tests.hf.consumer import convert, distance, our_logits, read_json, stored
+from tests.quantization.packed_sources import write_fp8, write_packed
 from tests.support.families import tiny_source
 from tests.support.local import convert_locally
 from tests.support.modern import modern_source
@@ -49,6 +50,25 @@ def test_values_are_kept_or_expanded_exactly(name, form, tmp_path):
     assert "quantization_config" not in (folder / "config.json").read_text()
     expected = stored(modern_source(name).folder) | {k: v.bfloat16() for k, v in floats.items()}
     torch.testing.assert_close(stored(folder), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "method"), [("gpt2", "gptq"), ("llama", "awq"), ("llama", "fp8")])
+def test_older_formats_are_kept_beside_an_adapter(name, method, tmp_path):
+    source, packed = tiny_source(name), tmp_path / "in"
+    write_fp8(source, packed) if method == "fp8" else write_packed(source, packed, method)
+    target = "c_fc" if name == "gpt2" else "o_proj"
+    adapted(source, tmp_path / "lora", target_modules=[target], r=4, fan_in_fan_out=name == "gpt2")
+    artifact, folder = convert(packed, tmp_path / "out", lora=tmp_path / "lora")
+    before, written = (
+        as_bytes({k: v for k, v in stored(side).items() if target not in k})
+        for side in (packed, folder)
+    )
+    assert written == before
+    assert target in str(read_json(folder / "config.json")["quantization_config"])
+    assert verification_of(artifact).passed
+    ranks = convert_locally(packed, tmp_path / "ranks", lora=tmp_path / "lora")
+    assert len(ranks.manifest.checkpoint.recipe.excluded) == 3
+    assert verification_of(ranks).passed
 
 
 @pytest.mark.parametrize("form", ["block", "MXFP4A16", "modelopt"])

@@ -1,13 +1,23 @@
-"""Where transformers is known to refuse a folder that servers load."""
+"""How NVFP4's inputs are treated, and where transformers misreads a folder that servers load."""
 
 from collections.abc import Iterator, Sequence
 
+from shardwright.tensors.quant import NVFP4, NVFP4_STATIC
+from shardwright.tensors.scales import INPUT_SCALE
 from shardwright.tensors.weight import Weight
 
 LOAD_DEQUANTIZED = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 
 
 def caveats(family: str, table: Sequence[Weight]) -> Iterator[str]:
+    written = [weight for weight in table if not weight.stored]
+    if any(weight.quant == NVFP4 for weight in written):
+        yield (
+            "The inputs of NVFP4 layers stay in 16 bits. --activation-scales static lets Blackwell "
+            "multiply in four."
+        )
+    if any(w.quant == NVFP4_STATIC and not INPUT_SCALE.is_on(w.value) for w in written):
+        yield "The inputs of NVFP4 layers have a global scale of 1, which clips them at 2688."
     if any(w.role == "experts" and w.quant and w.quant.weights.has_global_scale for w in table):
         yield (
             "transformers 5.27 drops the global scales of NVFP4 experts without an error. Serve "

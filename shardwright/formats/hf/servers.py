@@ -17,6 +17,8 @@ CT, MODELOPT, NATIVE = "compressed-tensors", "modelopt", "native"
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 ROW_PARALLEL = ("o_proj", "out_proj", "wo_b", "c_proj", "down_proj", "w2", "fc2")
 REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "f_a_proj", "g_a_proj")
+WITHOUT_NATIVE_BLOCKS = ("mistral3", "minimax_m3_vl")
+"""vLLM renames their `weight_scale_inv`, to suit the other kinds of FP8 that they are released in."""
 
 
 class Support(NamedTuple):
@@ -45,8 +47,10 @@ SUPPORT: dict[str, dict[str, Support]] = {
 LEAST_SM_FOR_MODELOPT_FP8 = {"vllm": 80, "sglang": 89}
 
 
-def dialect_for(table: Sequence[Weight], server: str) -> str:
+def dialect_for(table: Sequence[Weight], server: str, model_type: str) -> str:
     formats = {name_of(weight.quant) for weight in table if weight.quant}
+    if model_type in WITHOUT_NATIVE_BLOCKS and server != "trtllm":
+        return CT
     if formats == {"fp8-block"} or any(weight.quant and weight.stacking for weight in table):
         return NATIVE
     is_portable = formats in ({"fp8-dynamic"}, {"mxfp4"})
@@ -55,17 +59,19 @@ def dialect_for(table: Sequence[Weight], server: str) -> str:
 
 def require_loadable(table: Sequence[Weight], dialect: str, options: Options) -> None:
     server, gpu = SERVERS[options.server], options.gpu and parse_gpu(options.gpu)
-    for quant, role in dict.fromkeys((w.quant, w.role) for w in table if w.quant):
+    kinds = dict.fromkeys((w.quant, w.role, bool(w.stored)) for w in table if w.quant)
+    for quant, role, is_kept in kinds:
         name = name_of(quant)
         support = SUPPORT[options.server].get(name)
+        is_fp8_by_parts = name in ("fp8-dynamic", "fp8-block")
         is_odd = options.server == "trtllm" and (
             (name == "fp8-block" and quant.weights != FP8_BLOCK.weights)
-            or (name == "fp8-dynamic" and role == "experts" and dialect == MODELOPT)
+            or (is_fp8_by_parts and role == "experts" and dialect == MODELOPT and not is_kept)
         )
         if support is None or dialect not in support.dialects or is_odd:
             raise InputError(
                 f"{server} does not load {role} in {name} of the {dialect} dialect. Use --quant "
-                "nvfp4, fp8 or fp8-block, or --server vllm"
+                "nvfp4, fp8 or fp8-block for all roles, or --server vllm"
             )
         sms = support.sms
         if dialect == MODELOPT and name.startswith("fp8"):
