@@ -1,0 +1,120 @@
+"""vLLM's CPU build loads each scheme, and its log-probabilities are ours."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shardwright.forward.opening import folder_network, source_network
+from tests.adapters.support import adapted
+from tests.hf.consumer import convert, distance
+from tests.support.families import tiny_source
+from tests.support.modern import modern_source
+from tests.support.tiny import token_ids
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+OFFLINE = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": "",
+}
+IDS = np.random.default_rng(0).integers(3, 250, 16).tolist()
+MOE, VISION = "glm4_moe", "qwen3_vl_moe"
+"""The first has a dense layer, shared experts and a draft layer. The second stacks its experts."""
+VLLM_OPTIONS = {
+    "mistral3": {"language_model_only": True},
+    # The releases have this setting, which transformers does not save.
+    VISION: {
+        "language_model_only": True,
+        "hf_overrides": {"text_config": {"norm_topk_prob": True}},
+    },
+}
+NO_DRAFT = {"ignore": "mtp.*"}
+TRTLLM = {"server": "trtllm"}
+STATIC = {"quant": "nvfp4", "activation_scales": "static"}
+CASES = {
+    "none": (MOE, {}),
+    "fp8-on-its-own-kernel": (MOE, {"quant": "fp8", "exclude": "experts"}),
+    "fp8": (MOE, {"quant": "fp8"}),
+    "fp8-static": ("mixtral", {"quant": "fp8"}),
+    "fp8-static-modelopt": ("mixtral", {"quant": "fp8"} | TRTLLM),
+    "fp8-block": (MOE, {"quant": "fp8-block", "exclude": "layers.0.self_attn.k_proj"}),
+    "fp8-block-float-experts": (MOE, {"quant": "fp8-block", "exclude": "experts"}),
+    "int8": (MOE, {"quant": "int8"}),
+    "int4": (MOE, {"quant": "int4", "group_size": 32}),
+    "mxfp4": (MOE, {"quant": "mxfp4"}),
+    "nvfp4": (MOE, {"quant": "nvfp4", "exclude": "layers.0.mlp.up_proj"}),
+    "nvfp4-static": (MOE, STATIC),
+    "nvfp4-modelopt": (MOE, {"quant": "nvfp4"} | TRTLLM),
+    "nvfp4-static-modelopt": (MOE, STATIC | TRTLLM),
+    "mixed": (MOE, {"quant": "experts=nvfp4,attention=fp8,mlp=fp8-block"}),
+    "mixed-modelopt": (MOE, {"quant": "experts=nvfp4,attention=fp8,mlp=fp8-block"} | TRTLLM),
+    "adapter-on-fp8-block": (MOE, {"quant": "fp8-block"}),
+    "vision-nvfp4": (VISION, {"quant": "nvfp4"} | NO_DRAFT),
+    "mistral3-fp8-block": ("mistral3", {"quant": "fp8-block", "exclude": "k_proj"} | NO_DRAFT),
+    "vision-fp8-block": (VISION, {"quant": "fp8-block", "exclude": "layers.0.*"} | NO_DRAFT),
+    "vision-modelopt": (VISION, {"quant": "nvfp4", "exclude": "k_proj"} | TRTLLM | NO_DRAFT),
+    "vision-int4": (VISION, {"quant": "int4", "exclude": "layers.1.mlp.experts"} | NO_DRAFT),
+    "gpt-oss": ("gpt_oss", {"quant": "mxfp4"} | NO_DRAFT),
+}
+
+
+@pytest.fixture(scope="module")
+def served(request, tmp_path_factory):
+    """By case: the artifact, and what vLLM made of it. One process serves all that are selected."""
+    if not (python := os.environ.get("SHARDWRIGHT_VLLM_PYTHON")):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("SHARDWRIGHT_VLLM_PYTHON names no interpreter that has vllm-cpu")
+    root, artifacts, cases = tmp_path_factory.mktemp("vllm"), {}, []
+    items = (item for item in request.session.items if item.module is request.module)
+    for name in (item.callspec.params["name"] for item in items):
+        family, options = CASES[name]
+        source = tiny_source(family) if family == "mixtral" else modern_source(family)
+        if name.startswith("fp8-static"):
+            (root / "text.jsonl").write_text(
+                "\n".join(json.dumps({"input_ids": ids}) for ids in token_ids(4, 48, 5).tolist())
+            )
+            options = options | {"calibration": root / "text.jsonl"}
+        artifacts[name], folder = convert(source.folder, root / name, **options)
+        if name.startswith("adapter"):
+            adapted(source, root / "lora", target_modules=["v_proj"], r=4)
+            artifacts[name], folder = convert(folder, root / "merged", lora=root / "lora")
+        cases.append(
+            {
+                "folder": str(folder),
+                "result": str(root / f"{name}.json"),
+                "ids": IDS,
+                "dtype": "bfloat16" if family == "gpt_oss" else "float32",
+                "native": name in ("none", "fp8-on-its-own-kernel"),
+                "options": VLLM_OPTIONS.get(family, {}),
+            }
+        )
+    (root / "cases.json").write_text(json.dumps(cases))
+    command = [python, Path(__file__).with_name("in_vllm.py"), root / "cases.json"]
+    subprocess.run(command, env=os.environ | OFFLINE, cwd=root, check=True)
+    return {n: (a, json.loads((root / f"{n}.json").read_text())) for n, a in artifacts.items()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_loads_with_our_log_probabilities(served, name):
+    artifact, result = served[name]
+    assert "error" not in result, result["error"][-2500:]
+    is_native = name in ("none", "fp8-on-its-own-kernel")
+    assert is_native or result["quantized"]
+    # The expanded layers leave their inputs unrounded.
+    network = folder_network(artifact) if is_native else source_network(artifact.folder)
+    logits = network.logits(input_ids=torch.tensor([IDS]))[0, :-1]
+    ours, theirs = logits.log_softmax(-1).numpy(), np.array(result["log_probabilities"])
+    found = distance(*(side - side.mean(-1, keepdims=True) for side in (theirs, ours)))
+    print(f"{name}: {found:.2g}")
+    assert found < (0.03 if name in ("gpt-oss", "fp8-on-its-own-kernel") else 1e-4)
