@@ -152,8 +152,8 @@ class Options(BaseModel):
     """With --parallel-embedding: split by token (0, the default) or by width (1)."""
 
     quant: Annotated[str, AfterValidator(_quant_text)] | None = None
-    """none, int8, int4, int4-awq, int4-gptq, smoothquant or fp8; by default the source's own. With
-    --format hf also fp8-block, nvfp4, mxfp4, or by role, as in experts=nvfp4,attention=fp8."""
+    """none, int8, int4, int4-awq, int4-gptq, smoothquant or fp8; by default the source's own.
+    With --format hf also fp8-block, nvfp4, mxfp4, or by role: experts=nvfp4,attention=fp8."""
     method: Literal["nearest", "search"] | None = None
     """How nvfp4 and mxfp4 choose each block's scale. By default they search for the best."""
     group_size: Annotated[Literal[32, 64, 128], Numeral] | None = None

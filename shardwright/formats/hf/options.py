@@ -38,10 +38,11 @@ def refuse_for_ranks(options: Options) -> None:
         f"--quant {options.quant}": options.quant in ONLY_IN_FOLDERS or "=" in str(options.quant),
         f"--server {options.server}": options.server != "vllm",
         f"--method {options.method}": options.method is not None,
-        "--group-size 32": options.group_size == 32,
     }.items():
         if is_given:
             raise InputError(f"{flag} is only for --format hf")
+    if options.group_size == 32:
+        raise InputError("--group-size 32 is only for --format hf; rank files take 64 or 128")
 
 
 def check_options(options: Options) -> None:
