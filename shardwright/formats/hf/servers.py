@@ -18,7 +18,7 @@ SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 ROW_PARALLEL = ("o_proj", "out_proj", "wo_b", "c_proj", "down_proj", "w2", "fc2")
 REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa", "wq_a", "wkv", "f_a_proj", "g_a_proj")
 WITHOUT_NATIVE_BLOCKS = ("mistral3", "minimax_m3_vl")
-"""vLLM renames their `weight_scale_inv`, to suit the other kinds of FP8 that they are released in."""
+"""vLLM renames their `weight_scale_inv`, to suit the other kinds of FP8 in their releases."""
 
 
 class Support(NamedTuple):
