@@ -65,6 +65,7 @@ def choose_scheme(
                 f"--{name.replace('_', '-')} does nothing with --quant {quant}. Leave it out, or "
                 f"use --quant {' or '.join(schemes)}"
             )
+    assert options.group_size != 32
     match quant:
         case "int4" if options.group_size:
             return GroupWise("int4-rtn", options.group_size)

@@ -4,18 +4,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.quantization.scheme import Unquantized
-from shardwright.tensors.quant import FP8_DYNAMIC, FP8_STATIC, WHOLE, Quant, weight_only
+from shardwright.tensors.quant import FormatName, Quant, quant_named
 
 
 @dataclass(frozen=True)
 class CompressedTensors(Unquantized):
-    name: Literal["fp8-static", "fp8-dynamic", "int8-channel", "int8-group", "int4-group"]  # type: ignore[assignment]
+    """`mixed` has a format for each of its `roles`, and `kept` has those of its source."""
+
+    name: Literal[FormatName, "mixed", "kept"]  # type: ignore[assignment]
     group_size: int | None = None
+    roles: tuple[tuple[str, FormatName], ...] = ()
+    method: Literal["nearest", "search"] | None = None
+    dialect: str | None = None
+    """Null stands for compressed-tensors."""
 
     @property
     def quant(self) -> Quant:
-        if self.name.startswith("fp8"):
-            return FP8_STATIC if self.name == "fp8-static" else FP8_DYNAMIC
-        return weight_only(
-            "int4" if self.name == "int4-group" else "int8", self.group_size or WHOLE
-        )
+        return quant_named(self.name, self.group_size)
+
+    def quant_of(self, role: str) -> Quant:
+        return quant_named(dict(self.roles).get(role, self.name), self.group_size)

@@ -43,6 +43,12 @@ ALLOWANCES |= {
     "int8-channel": ALLOWANCES["int8"],
     "int8-group": ALLOWANCES["int8"],
     "int4-group": ALLOWANCES["int4-rtn"],
+    "fp8-block": ALLOWANCES["fp8"],
+    "nvfp4": Allowance(1 / 4, 0.8, 1.5),
+    "nvfp4-static": Allowance(1 / 4, 1.2, 3),
+    "mxfp4": Allowance(1 / 2, 1.2, 3),
+    "mixed": Allowance(1 / 2, 1.2, 3),
+    "kept": Allowance(0, 0.8, 1.5),
 }
 
 
