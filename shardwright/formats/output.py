@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwright.blocks import Linear, Parameter, Rank, Split
+from shardwright.blocks import Linear, Split
 from shardwright.formats.runtime_adapters import RuntimeAdapters
-from shardwright.quantization import AnyScheme, Product, Scheme, Unquantized
-from shardwright.quantization.kv_cache import KvCache
+from shardwright.quantization import Product, Scheme
+from shardwright.quantization.peaks import KvCache
 from shardwright.tensors import FloatDType
 
 
@@ -16,10 +16,10 @@ class Recipe:
 
     format: Literal["trtllm", "fastertransformer", "hf"]
     release: tuple[int, int]
-    """Of TensorRT-LLM."""
+    """The release of TensorRT-LLM."""
     split: Split
     dtype: FloatDType
-    scheme: AnyScheme
+    scheme: Scheme
     runtime_adapters: RuntimeAdapters | None = None
     kv_cache: KvCache | None = None
     excluded: tuple[str, ...] = ()
@@ -29,12 +29,7 @@ class Recipe:
 
     def scheme_of(self, linear: Linear) -> Scheme:
         is_quantized = linear.role == "projection" and linear.path not in self.excluded
-        return self.scheme if is_quantized else Unquantized()
-
-    def has_bias_elsewhere(self, parameter: Parameter, rank: Rank) -> bool:
-        """If so, the rank stores zeros, because the ranks' biases are summed."""
-        is_summed = isinstance(parameter, Linear) and self.scheme_of(parameter).sums_biases
-        return is_summed and rank.tp_rank > 0 and parameter.path.endswith((".dense", ".proj"))
+        return self.scheme if is_quantized else Scheme()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Linear layers: the one place that knows how each scheme's weights enter a graph."""
+"""Linear layers: the one place that knows how quantised weights enter a graph."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ def project(emit: Emitter, x: Value, linear: Linear, part: Part | None = None) -
 
 def project_and_sum(emit: Emitter, x: Value, linear: Linear) -> Value:
     """For a layer split by its inputs: the bias is added once, to the ranks' sum."""
-    if emit.weights.recipe.scheme_of(linear).sums_biases:
+    if emit.weights.sums_biases(linear):
         return emit.all_reduce(project(emit, x, linear))
     return _finish(emit, x, emit.all_reduce(_multiply(emit, x, linear, None)), linear, None)
 

@@ -7,7 +7,7 @@ from shardwright.binding.prequantized_ft import with_exported_scales
 from shardwright.blocks import MLP, Linear, Model, Parameter, map_parameters
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
-from shardwright.quantization import Fp8, SmoothQuant, projections
+from shardwright.quantization import projections
 from shardwright.quantization.kept import largest
 from shardwright.sources import Source
 from shardwright.tensors import Expr, Fill, Stacked, concat
@@ -25,7 +25,6 @@ def with_given_scales(
     recalibrates: bool,
 ) -> Model:
     """`supplied` is the file's content. With `recalibrates`, an export's scales are passed over."""
-    scheme = recipe.scheme
     if supplied is not None:
         _check_supplied(supplied, model, recipe)
 
@@ -39,18 +38,17 @@ def with_given_scales(
             notes = _supplied_notes(supplied, parameter, recipe)
             weight = map_leaves(weight, lambda leaf: noted(leaf, notes))
         if source.container == "fastertransformer" and not recalibrates:
-            is_smoothed = isinstance(recipe.scheme_of(parameter), SmoothQuant)
-            form = scheme.weight_scales if is_smoothed and isinstance(scheme, SmoothQuant) else None
+            form = recipe.scheme_of(parameter).weight_scales
             weight = with_exported_scales(weight, source, form, recipe.kv_cache == "int8")
         return replace(parameter, weight=weight)
 
-    is_plain = scheme.name in ("none", "int8", "int4") and not recipe.kv_cache
-    return model if is_plain else map_parameters(model, with_scales)
+    takes_scales = recipe.scheme.notes or recipe.kv_cache
+    return map_parameters(model, with_scales) if takes_scales else model
 
 
 def with_shared_scales(model: Model, recipe: Recipe) -> Model:
     """Gives one FP8 scale to what TensorRT-LLM fuses, which it would otherwise round again."""
-    if not isinstance(recipe.scheme, Fp8) or recipe.format != "trtllm":
+    if not recipe.scheme.rounds_to("e4m3") or recipe.format != "trtllm":
         return model
     partners: dict[str, Linear] = {}
     for layer in model.decoder.layers:

@@ -7,6 +7,7 @@ from shardwright.blocks import Model, Split
 from shardwright.errors import InputError
 from shardwright.formats import FORMATS, Output, Recipe
 from shardwright.formats.trtllm import folded
+from shardwright.formats.trtllm.forms import form_of
 from shardwright.gpus import Gpu
 from shardwright.options import Options
 from shardwright.planning.blueprint import (
@@ -23,7 +24,7 @@ from shardwright.planning.collector import collector_paused
 from shardwright.planning.described import Described
 from shardwright.planning.given_scales import with_given_scales, with_shared_scales
 from shardwright.planning.recipe import settle
-from shardwright.quantization import GroupWise, projections
+from shardwright.quantization import projections
 from shardwright.sources import read_settings
 from shardwright.sources.samples import read_samples
 from shardwright.sources.tokenizer import is_vocabulary
@@ -43,7 +44,7 @@ def draft_ranks(described: Described, options: Options, gpu: Gpu | None) -> Blue
     recipe = calibration.recipe if calibration else recipe
 
     def padded(model: Model) -> Model:
-        return model.padded(recipe.split, recipe.scheme.shape_multiple)
+        return model.padded(recipe.split, form_of(recipe.scheme).shape_multiple)
 
     def output(model: Model) -> Output:
         return FORMATS[recipe.format](padded(model), recipe, source)
@@ -80,8 +81,8 @@ def calibration_for(
             "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
             'Lines with "input_ids"'
         )
-    if isinstance(recipe.scheme, GroupWise):
-        # The search needs whole groups.
+    if recipe.scheme.group_size and recipe.scheme.notes:
+        # AWQ's search needs whole groups.
         model = model.padded(Split(), recipe.scheme.group_size)
     statistics_id = fingerprint(CALIBRATION_REVISION, inputs, description(model), samples, tokens)
     return Calibration(

@@ -13,7 +13,14 @@ from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout, layout_for
 from shardwright.options import Options, Release
 from shardwright.planning.dtype import default_dtype
-from shardwright.planning.schemes import choose_scheme, excluded_paths, is_laid_out, require_fp8
+from shardwright.planning.schemes import (
+    choose_scheme,
+    excluded_paths,
+    is_laid_out,
+    keeps_integers,
+    misfit,
+    require_fp8,
+)
 from shardwright.quantization import Scheme, projections
 from shardwright.tensors import FLOAT_DTYPES, FloatDType
 
@@ -29,10 +36,10 @@ def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu |
     )
     require_fp8(scheme, options.kv_cache, gpu)
     require_packed(scheme, options.layout)
-    if reason := _misfit(model, split, scheme):
+    if reason := misfit(model, split, scheme):
         raise InputError(f"{reason}. {_what_fits(model, split, scheme)}")
     adapters = RuntimeAdapters.of(model, options)
-    if scheme.name == "int4-gptq" and dtype != own_dtype:
+    if keeps_integers(scheme) and dtype != own_dtype:
         raise InputError(
             f"the source's scales are {own_dtype}, and are kept as they are; leave out --dtype"
         )
@@ -68,7 +75,7 @@ def layouts(override: Layout | None, gpu: Gpu | None, release: Release) -> tuple
 
 
 def require_packed(scheme: Scheme, override: Layout | None) -> None:
-    if override and not hasattr(scheme, "layout"):
+    if override and not scheme.layout:
         raise InputError(
             "--layout does nothing here: only int8, int4 without groups and int4-gptq are packed "
             "for a GPU. Leave it out"
@@ -89,16 +96,9 @@ def _split(model: Model, options: Options) -> Split:
     return Split(tp, options.pp, moe_ep, axis)
 
 
-def _misfit(model: Model, split: Split, scheme: Scheme) -> str | None:
-    for stack in model.stacks:
-        if reason := stack.misfit(split) or scheme.misfit(stack, split):
-            return reason
-    return None
-
-
 def _what_fits(model: Model, split: Split, scheme: Scheme) -> str:
     def fitting(splits: dict[int, Split]) -> str:
-        return ", ".join(str(n) for n, other in splits.items() if not _misfit(model, other, scheme))
+        return ", ".join(str(n) for n, other in splits.items() if not misfit(model, other, scheme))
 
     sizes = range(1, LARGEST_SUGGESTION + 1)
     stages = min(len(stack.layers) for stack in model.stacks)

@@ -16,6 +16,7 @@ from shardwright.formats import Output, Recipe, TensorFile
 from shardwright.formats.trtllm import rank_file, stack_folder
 from shardwright.formats.trtllm.caveats import caveats
 from shardwright.formats.trtllm.config import config_text, stack_config
+from shardwright.formats.trtllm.forms import form_of
 from shardwright.formats.trtllm.names import module_name
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Packing
@@ -155,7 +156,7 @@ def _tensors(artifact: Artifact, entry: FileEntry) -> list[StoredTensor]:
 
 def _product(tensor: StoredTensor, linear: Linear | None, old: Recipe, new: Recipe) -> Product:
     specs = (TensorSpec(tensor.name, tensor.dtype, tensor.shape),)
-    before, after = (linear and recipe.scheme_of(linear).packing(linear) for recipe in (old, new))
+    before, after = (linear and form_of(r.scheme_of(linear)).packing(linear) for r in (old, new))
     if not (linear and before and after) or before == after:
         return Product(specs, View(tensor, 0, (prod(tensor.shape),), (1,)), Copied())
     row_bytes = linear.inputs * before.bits // 8

@@ -2,30 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import get_args
 
 from shardwright.blocks import Linear, Model, Parameter, Split, parameters
 from shardwright.errors import InputError
+from shardwright.formats.trtllm.forms import form_of
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout
 from shardwright.options import Options
-from shardwright.quantization import (
-    AnyScheme,
-    Fp8,
-    Gptq,
-    GroupWise,
-    Scheme,
-    SmoothQuant,
-    Unquantized,
-    WeightOnly,
-    projections,
-)
-from shardwright.quantization.groupwise import GroupSize
-from shardwright.quantization.kept import is_fp8, is_static_fp8, source_group_size
+from shardwright.quantization import Scheme, projections
+from shardwright.quantization.kept import Kept, is_fp8, is_static_fp8, source_group_size
 from shardwright.tensors.notes import leaves
 
 FIRST_SM_WITH_FP8 = 89
-GROUP_SIZES: tuple[GroupSize, ...] = get_args(GroupSize)
+GROUP_SIZES = (128, 64)
 SCHEMES_OF_OPTION = {
     "group_size": ("int4", "int4-awq", "int4-gptq"),
     "smoothquant_alpha": ("smoothquant",),
@@ -57,7 +46,7 @@ def is_laid_out(model: Model, options: Options) -> bool:
 
 def choose_scheme(
     model: Model, options: Options, split: Split, layouts: Callable[[], tuple[Layout, Layout]]
-) -> AnyScheme:
+) -> Scheme:
     quant, given = chosen_quant(model, options), options.model_dump(exclude_defaults=True)
     for name, schemes in SCHEMES_OF_OPTION.items():
         if name in given and quant not in schemes:
@@ -67,34 +56,47 @@ def choose_scheme(
             )
     match quant:
         case "int4" if options.group_size:
-            return GroupWise("int4-rtn", options.group_size)
+            return Scheme("int4-rtn", options.group_size)
         case "int8" | "int4":
-            return WeightOnly("int8" if quant == "int8" else "int4", *layouts())
+            return Scheme(quant, None, *layouts())
         case "int4-awq":
-            sizes = (
-                [options.group_size] if options.group_size else sorted(GROUP_SIZES, reverse=True)
-            )
-            awq = [GroupWise("int4-awq", size) for size in sizes]
-            if model.decoder.misfit(split):
-                return awq[-1]
-            return next((s for s in awq if not s.misfit(model.decoder, split)), awq[-1])
+            sizes = [options.group_size] if options.group_size else GROUP_SIZES
+            awq = [Scheme(quant, size) for size in sizes]
+            return next((scheme for scheme in awq if not misfit(model, split, scheme)), awq[-1])
         case "int4-gptq":
-            return Gptq("int4-gptq", _kept_group_size(model, options), *layouts())
+            return Scheme(quant, _kept_group_size(model, options), *layouts())
         case "smoothquant":
-            activations = options.activation_scales or "per-token"
-            return SmoothQuant(quant, options.smoothquant_alpha, options.weight_scales, activations)
+            return Scheme(
+                quant,
+                alpha=options.smoothquant_alpha,
+                weight_scales=options.weight_scales,
+                activation_scales=options.activation_scales or "per-token",
+            )
         case "fp8":
             coded = [leaf for x in projections(model) for leaf in leaves(x.weight) if is_fp8(leaf)]
             is_static = all(map(is_static_fp8, coded)) or options.fp8_scales
-            return Fp8(quant, options.activation_scales or ("static" if is_static else "per-token"))
-    return Unquantized()
+            scales = options.activation_scales or ("static" if is_static else "per-token")
+            return Scheme(quant, activation_scales=scales)
+    return Scheme(quant)
+
+
+def misfit(model: Model, split: Split, scheme: Scheme) -> str | None:
+    """Why the model cannot be split that way in that scheme, or None."""
+    for stack in model.stacks:
+        if reason := stack.misfit(split) or form_of(scheme).misfit(stack, split):
+            return reason
+    return None
+
+
+def keeps_integers(scheme: Scheme) -> bool:
+    return isinstance(scheme.quantizer, Kept)
 
 
 def require_fp8(scheme: Scheme, kv_cache: str | None, gpu: Gpu | None) -> None:
     if gpu is None or gpu.sm >= FIRST_SM_WITH_FP8:
         return
     needs = f"{gpu.name} has no FP8, which came with SM {FIRST_SM_WITH_FP8} (L4, L40S, H100)"
-    if scheme.name == "fp8":
+    if scheme.rounds_to("e4m3"):
         raise InputError(f"{needs}. Use --quant smoothquant or int8 for it")
     if kv_cache == "fp8":
         raise InputError(f"{needs}. Use --kv-cache int8 for it")
@@ -102,7 +104,7 @@ def require_fp8(scheme: Scheme, kv_cache: str | None, gpu: Gpu | None) -> None:
 
 def excluded_paths(model: Model, options: Options, scheme: Scheme) -> tuple[str, ...]:
     """What `--exclude` matches, and what a source whose values are kept has left in floats."""
-    if options.exclude and scheme.name == "none":
+    if options.exclude and not scheme.quant:
         raise InputError("--exclude does nothing without --quant; leave it out")
     linears, paths = projections(model), set[str]()
     for pattern in options.exclude:
@@ -113,9 +115,9 @@ def excluded_paths(model: Model, options: Options, scheme: Scheme) -> tuple[str,
                 f"{' and '.join(map(repr, list(_names(linears[-1]))[:2]))}"
             )
         paths |= matched
-    is_kept = source_group_size if scheme.name == "int4-gptq" else is_fp8
+    is_kept = source_group_size if keeps_integers(scheme) else is_fp8
     in_floats = {x.path for x in linears if not all(map(is_kept, leaves(x.weight)))}
-    if scheme.name in ("int4-gptq", "fp8") and len(in_floats) < len(linears):
+    if (keeps_integers(scheme) or scheme.rounds_to("e4m3")) and len(in_floats) < len(linears):
         paths |= in_floats
     for layer in model.decoder.layers:
         for _, readers in scheme.folds(layer):
@@ -141,7 +143,7 @@ def _names(parameter: Parameter) -> Iterator[str]:
             yield view.tensor.name
 
 
-def _kept_group_size(model: Model, options: Options) -> GroupSize:
+def _kept_group_size(model: Model, options: Options) -> int:
     sizes = {source_group_size(leaf) for x in projections(model) for leaf in leaves(x.weight)}
     found = sorted(size for size in sizes if size)
     if not found:

@@ -37,7 +37,7 @@ class Encoding(ABC):
         """Fill `outs`, one flat uint8 array for each tensor. Returns the quantisation error."""
 
     def floor(self, rows: Expr, read: Reader) -> Floor | None:
-        """Below it, the values or their scales underflow."""
+        """The peak below which the values or their scales underflow, if there is one."""
         return None
 
 
@@ -82,11 +82,6 @@ class Product:
     value: Expr
     encoding: Encoding
     path: str = ""
-
-
-def tensor_name(module: str, suffix: str) -> str:
-    """Each `../` before the suffix leaves one module."""
-    return f"{module.rsplit('.', suffix.count('../'))[0]}.{suffix.replace('../', '')}"
 
 
 def plain(name: str, value: Expr, dtype: str) -> Product:

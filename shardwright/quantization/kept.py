@@ -1,11 +1,18 @@
-"""Telling which of a quantised source's values a scheme can keep."""
+"""Keeping a quantised source's own codes, and telling which of them can be kept."""
 
 from functools import reduce
 
+from shardwright.quantization.method import Method
 from shardwright.tensors import Expr, Quantized
 from shardwright.tensors.derived import Elementwise
 from shardwright.tensors.notes import Note, bare, leaves, notes_on
 from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE, group_scales
+
+
+class Kept(Method):
+    """Nothing is chosen: the source's integers, scales and zero points are on its weights."""
+
+    name = "exact"
 
 
 def is_fp8(leaf: Expr) -> bool:
@@ -23,7 +30,7 @@ def source_group_size(leaf: Expr) -> int | None:
 
 
 def largest(note: Note, weight: Expr) -> Expr:
-    """Among the parts of a weight, for a note that has one value on each."""
+    """The note's largest value among the parts of a weight, each of which has one value."""
     values = list(dict.fromkeys(note.of(leaf) for leaf in leaves(weight)))
     while len(values) > 1:
         runs = (values[start : start + 2] for start in range(0, len(values), 2))

@@ -14,7 +14,7 @@ LARGEST_CODE: dict[str, int] = {"int8": 127, FP8: 448}
 
 @dataclass(frozen=True)
 class Rounding:
-    """Of activations. Without a `scale`, each token's peak becomes the largest code."""
+    """How inputs are rounded. Without a `scale`, each token's peak becomes the largest code."""
 
     code: Code
     scale: float | None = None

@@ -1,106 +1,136 @@
-"""The contract of a scheme, and the scheme that changes nothing."""
+"""The user's choice of quantisation, and the number format and method that it stands for."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import ArrayLike
+from pydantic import PositiveInt
 
-from shardwright.blocks import Layer, Linear, Norm, Rank, Split, Stack, parameters
-from shardwright.kernels.layouts import Layout, Packing
-from shardwright.quantization.encoding import Product, plain
-from shardwright.quantization.loaded import LoadedWeight
+from shardwright.blocks import Layer, Linear, Norm
+from shardwright.errors import InputError
+from shardwright.kernels.layouts import Layout
+from shardwright.quantization.awq import Awq
+from shardwright.quantization.kept import Kept
+from shardwright.quantization.method import Fitted, Method
+from shardwright.quantization.peaks import Peaks
+from shardwright.quantization.smoothquant import SmoothQuant
 from shardwright.quantization.statistics import Statistics
-from shardwright.tensors import Array, Reader
-from shardwright.tensors.notes import Note, matrices
+from shardwright.tensors import Reader
+from shardwright.tensors.notes import Note
+from shardwright.tensors.quant import (
+    FP8_BLOCK,
+    FP8_DYNAMIC,
+    FP8_STATIC,
+    MXFP4,
+    NVFP4,
+    NVFP4_STATIC,
+    WHOLE,
+    Grid,
+    Quant,
+    weight_only,
+)
 
 
-class Fitted(dict[str, Array]):
-    """What a scheme derives from statistics, by a parameter's path and a suffix."""
-
-    def note(self, linear: Linear, note: Note, values: Sequence[ArrayLike]) -> None:
-        """`values` has an entry for each of the layer's matrices."""
-        shape = note.shape_for(matrices(linear.weight)[0])
-        self[f"{linear.path}.{note.name}"] = np.array(values).reshape(-1, *shape)
+class Preset(NamedTuple):
+    quant: Quant
+    method: type[Method] = Method
 
 
-def projections(block: object) -> list[Linear]:
-    """The layers that a scheme applies to."""
-    return [p for p in parameters(block) if isinstance(p, Linear) and p.role == "projection"]
+PRESETS = {
+    "int8": Preset(weight_only("int8")),
+    "int4": Preset(weight_only("int4")),
+    "int4-rtn": Preset(weight_only("int4", 128)),
+    "int4-awq": Preset(weight_only("int4", 128), Awq),
+    "int4-gptq": Preset(Quant(Grid("int4", (1, 128), "dtype", has_zero_points=True)), Kept),
+    "smoothquant": Preset(Quant(Grid("int8", (1, WHOLE)), Grid("int8", (1, WHOLE))), SmoothQuant),
+    "fp8": Preset(FP8_STATIC, Peaks),
+    # Hugging Face folders record these names.
+    "fp8-static": Preset(FP8_STATIC, Peaks),
+    "fp8-dynamic": Preset(FP8_DYNAMIC),
+    "fp8-block": Preset(FP8_BLOCK),
+    "nvfp4": Preset(NVFP4),
+    "nvfp4-static": Preset(NVFP4_STATIC),
+    "mxfp4": Preset(MXFP4),
+    "int8-channel": Preset(weight_only("int8")),
+    "int8-group": Preset(weight_only("int8", 128)),
+    "int4-group": Preset(weight_only("int4", 128)),
+}
+VARIANTS: dict[tuple[str, str | None], str] = {("fp8", "per-token"): "fp8-dynamic"}
+"""The presets that `--activation-scales` turns into others."""
+WITHOUT_ONE_FORMAT = ("none", "mixed", "kept")
+"""A folder is `mixed` if its roles' formats differ, and `kept` if it has those of its source."""
 
 
-class Scheme(ABC):
-    """Applies to projections, after sharding. `name` is what `--quant` takes."""
+@dataclass(frozen=True)
+class Scheme:
+    """The name of a preset, and the options that vary it. Those that do not apply are null."""
 
-    name: str
-    sums_biases: ClassVar[bool] = False
-    """If so, a layer that is split by its inputs has its bias on one rank and zeros on the rest."""
+    name: str = "none"
+    group_size: PositiveInt | None = None
+    layout: Layout | None = None
+    expert_layout: Layout | None = None
+    alpha: float | None = None
+    weight_scales: Literal["per-channel", "per-tensor"] | None = None
+    activation_scales: Literal["per-token", "static"] | None = None
+    roles: tuple[tuple[str, str], ...] = ()
+    """In a `mixed` folder: each role and its preset."""
+    method: Literal["nearest", "search"] | None = None
+    """How a folder's FP4 blocks got their scales."""
+    dialect: str | None = None
+    """A folder's dialect, if it is not compressed-tensors."""
+
+    @property
+    def quantizer(self) -> Method | None:
+        """The preset's method with its format, or None if the scheme has no single format."""
+        if self.name in WITHOUT_ONE_FORMAT:
+            return None
+        if self.name not in PRESETS:
+            raise InputError(f"the scheme {self.name!r:.60} is unknown; upgrade Shardwright")
+        quant, method = PRESETS[VARIANTS.get((self.name, self.activation_scales), self.name)]
+        weights, inputs = quant.weights, quant.inputs
+        if self.group_size and weights.is_integer and weights.block[1]:
+            weights = replace(weights, block=(1, self.group_size))
+        if self.weight_scales == "per-tensor":
+            weights = replace(weights, block=(WHOLE, WHOLE))
+        if inputs and self.activation_scales == "static":
+            inputs = replace(inputs, block=(WHOLE, WHOLE))
+        settings = {} if self.alpha is None else {"alpha": self.alpha}
+        return method(Quant(weights, inputs), **settings)
+
+    @property
+    def quant(self) -> Quant | None:
+        return method.quant if (method := self.quantizer) else None
+
+    def quant_of(self, role: str) -> Quant:
+        quant = replace(self, name=dict(self.roles).get(role, self.name)).quant
+        assert quant
+        return quant
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        """What `products` needs on a weight. Those that the source lacks come from `fit`."""
-        return ()
+        return method.notes if (method := self.quantizer) else ()
+
+    def folds(self, layer: Layer) -> Iterator[tuple[Norm, tuple[Linear, ...]]]:
+        yield from method.folds(layer) if (method := self.quantizer) else ()
 
     def fit(
         self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
     ) -> Fitted:
-        """The notes for those projections of a whole layer, and any norms that must change."""
-        return Fitted()
+        return (
+            method.fit(layer, linears, statistics, read) if (method := self.quantizer) else Fitted()
+        )
 
-    def folds(self, layer: Layer) -> Iterator[tuple[Norm, tuple[Linear, ...]]]:
-        """Each norm whose values are divided by what its readers' weights are multiplied by."""
-        yield from ()
-
-    @property
-    def shape_multiple(self) -> int:
-        """What both sides of a rank's matrix must be multiples of."""
-        return 1
-
-    def misfit(self, stack: Stack, split: Split) -> str | None:
-        """Why the scheme cannot take that split. Feed-forward widths are padded, so they fit."""
-        multiple, attention = self.shape_multiple, stack.layers[0].attention
-        if multiple == 1:
-            return None
-        shard = attention.shard(Rank(split, 0))
-        # TensorRT-LLM rounds both sides of a quantised layer up, whichever side is split.
-        widths = {
-            "the hidden size": stack.hidden_size,
-            "the query heads' width": shard.dense.inputs * split.tp,
-            "the width of Q, K and V": shard.qkv.outputs * split.tp,
-        }
-        for what, width in widths.items():
-            if width % (multiple * split.tp):
-                return (
-                    f"{self.name} needs {what}, {width}, to be a multiple of {multiple} times "
-                    f"tp {split.tp}"
-                )
-        return None
-
-    def packing(self, linear: Linear) -> Packing | None:
-        """How the layer's `weight` is laid out, if it is packed for the mixed GEMM."""
-        return None
+    def rounds_to(self, *elements: str) -> bool:
+        """Whether the weights' codes are of one of those types."""
+        return (quant := self.quant) is not None and quant.weights.element in elements
 
     def with_layouts(self, choose: Callable[[], tuple[Layout, Layout]]) -> Self:
         """The scheme for another GPU. `choose` gives its layouts for dense layers and experts."""
-        return self
-
-    @abstractmethod
-    def products(self, name: str, linear: Linear, dtype: str) -> list[Product]:
-        """The tensors that stand for the layer's weight. `name` is the layer's own."""
-
-    @abstractmethod
-    def load(self, linear: Linear, tensor: Callable[[str], Array]) -> LoadedWeight:
-        """Read the weight back. `tensor(suffix)` gives a stored tensor, or one expert's of it."""
+        if self.layout is None:
+            return self
+        layout, expert_layout = choose()
+        return replace(self, layout=layout, expert_layout=expert_layout)
 
 
-@dataclass(frozen=True)
-class Unquantized(Scheme):
-    name: Literal["none"] = "none"
-
-    def products(self, name: str, linear: Linear, dtype: str) -> list[Product]:
-        return [plain(f"{name}.weight", linear.weight, dtype)]
-
-    def load(self, linear: Linear, tensor: Callable[[str], Array]) -> LoadedWeight:
-        return LoadedWeight(tensor("weight"))
+CompressedTensors = Scheme
+Unquantized = Scheme

@@ -9,6 +9,7 @@ from shardwright.artifact import Artifact
 from shardwright.artifact.verification import TensorError
 from shardwright.blocks import Linear, Parameter, Stack, parameters
 from shardwright.formats.trtllm import RankWeights
+from shardwright.formats.trtllm.forms import has_bias_elsewhere
 from shardwright.quantization import LoadedWeight
 from shardwright.quantization.loaded import LARGEST_CODE
 from shardwright.tensors import Array, Expr, Fill, Reader
@@ -42,7 +43,7 @@ class StoredValues:
                     smoother: Array | float = smoothers.get(parameter.path, 1.0)
                     if suffix == "bias" and isinstance(parameter, Linear):
                         smoother = 1.0
-                        if stored.recipe.has_bias_elsewhere(parameter, rank):
+                        if has_bias_elsewhere(stored.recipe, parameter, rank):
                             expected = Fill(expected.shape)
                     rows = _row_errors(loaded, expected, smoother, self._read)
                     if suffix == "bias":

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardwright.artifact.verification import PieceErrors, Tolerances
 from shardwright.formats import Recipe
 from shardwright.options import Options
+from shardwright.quantization import Scheme
 from shardwright.verification.ranges import range_fault
 
 
@@ -28,29 +29,46 @@ ALLOWANCES = {
     "none": Allowance(0, 0, 0),
     "int8": Allowance(1 / 128, 0.15, 0.05),
     "int4": Allowance(1 / 8, 1.2, 3),
-    "int4-rtn": Allowance(1 / 15, 0.8, 1.5),
-    "int4-awq": Allowance(0.41, 0.6, 1),
-    "int4-gptq": Allowance(0, 0.02, 2e-3),
+    "int4 groups": Allowance(1 / 15, 0.8, 1.5),
+    "e4m3": Allowance(1 / 16, 0.3, 0.2),
+    "awq": Allowance(0.41, 0.6, 1),
     "smoothquant": Allowance(1 / 254, 0.6, 1),
-    "fp8": Allowance(1 / 16, 0.3, 0.2),
-    "int8 cache": Allowance(0, 0.3, 0.2),
-    "fp8 cache": Allowance(0, 0.3, 0.2),
+    "exact": Allowance(0, 0.02, 2e-3),
+    "e2m1": Allowance(1 / 2, 1.2, 3),
+    "two-level e2m1": Allowance(1 / 4, 0.8, 1.5),
+    "e2m1 inputs": Allowance(0, 0.4, 1.5),
+    "mixed": Allowance(1 / 2, 1.2, 3),
+    "kept": Allowance(0, 0.8, 1.5),
+    "cache": Allowance(0, 0.3, 0.2),
 }
-"""By the name of a dtype, a scheme or a KV cache."""
-ALLOWANCES |= {
-    "fp8-static": ALLOWANCES["fp8"],
-    "fp8-dynamic": ALLOWANCES["fp8"],
-    "int8-channel": ALLOWANCES["int8"],
-    "int8-group": ALLOWANCES["int8"],
-    "int4-group": ALLOWANCES["int4-rtn"],
-}
+"""By a dtype, a kind of codes, a method that does more than round, or a scheme of no one format."""
+
+
+def allowance_of(scheme: Scheme) -> Allowance:
+    """The method's own entry, or else the most particular one for its codes."""
+    if not (method := scheme.quantizer):
+        return ALLOWANCES[scheme.name]
+    grid, inputs = method.quant.weights, method.quant.inputs
+    applies = {
+        method.name: True,
+        f"two-level {grid.element}": grid.has_global_scale,
+        f"{grid.element} groups": grid.block[1] > 0,
+        grid.element: True,
+    }
+    own = next(ALLOWANCES[key] for key, does in applies.items() if does and key in ALLOWANCES)
+    # The entries for 8-bit codes already allow for 8-bit inputs.
+    return _total(own, ALLOWANCES["e2m1 inputs"]) if inputs and inputs.element == "e2m1" else own
+
+
+def _total(*allowances: Allowance) -> Allowance:
+    return Allowance(*map(sum, zip(*allowances, strict=True)))
 
 
 def tolerances_for(recipe: Recipe, max_kl: float = DEFAULT_MAX_KL) -> Tolerances:
     """The sum of the allowances that apply. A `max_kl` above the default is the only KL limit."""
     dtype = ALLOWANCES[recipe.dtype]
-    cache = ALLOWANCES[f"{recipe.kv_cache} cache" if recipe.kv_cache else "none"]
-    total = Allowance(*map(sum, zip(dtype, ALLOWANCES[recipe.scheme.name], cache, strict=True)))
+    cache = ALLOWANCES["cache" if recipe.kv_cache else "none"]
+    total = _total(dtype, allowance_of(recipe.scheme), cache)
     return Tolerances(
         graph_error=GRAPH_ERROR,
         float_error=dtype.stored,

@@ -8,7 +8,7 @@ from shardwright.artifact import Artifact
 from shardwright.blocks import Linear, Model, Parameter, Rank, Stack, parameters
 from shardwright.formats import Recipe
 from shardwright.formats.trtllm import RankWeights
-from shardwright.quantization import LoadedWeight, Unquantized
+from shardwright.quantization import LoadedWeight, Scheme
 from shardwright.sources import read_array
 from shardwright.tensors import Array, Expr, Reader, Stacked, StoredTensor, View
 
@@ -34,7 +34,7 @@ class SourceWeights(RankWeights):
     """`shard` is a rank as the manifest describes it, and `bound` has the source's values."""
 
     def __init__(self, shard: Stack, bound: Stack, recipe: Recipe, read: Reader) -> None:
-        exact = Recipe(recipe.format, recipe.release, recipe.split, "float32", Unquantized())
+        exact = Recipe(recipe.format, recipe.release, recipe.split, "float32", Scheme())
         super().__init__(shard, exact, {}, read)
         self._bound = {parameter.path: parameter for parameter in parameters(bound)}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shardwright.quantization.smoothquant import SmoothQuant
+from shardwright.quantization.smoothquant import per_tensor_smoother
 from shardwright.quantization.statistics import Seen
 
 
@@ -28,6 +28,6 @@ def test_the_better_smoother_is_taken(outlier, alpha, smooths):
             rounded(inputs / smoother) @ rounded(weight * smoother).T - inputs @ weight.T
         )
 
-    scheme = SmoothQuant(alpha=alpha, weight_scales="per-tensor")
     assert (error(formula) < error(np.ones(96))) == smooths
-    np.testing.assert_allclose(scheme._own_smoother(weight, seen), formula if smooths else 1, 1e-5)
+    found = per_tensor_smoother(weight, seen, alpha)
+    np.testing.assert_allclose(found, formula if smooths else 1, 1e-5)

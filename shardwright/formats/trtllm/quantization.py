@@ -5,53 +5,28 @@ from typing import Any
 
 from shardwright.blocks import LongRope, Model, Stack
 from shardwright.formats.output import Recipe
+from shardwright.formats.trtllm.forms import form_of
+from shardwright.formats.trtllm.forms.fp8 import PER_TOKEN_FP8
 from shardwright.formats.trtllm.names import module_name
-from shardwright.quantization import (
-    AnyScheme,
-    Fp8,
-    Gptq,
-    GroupWise,
-    SmoothQuant,
-    WeightOnly,
-    projections,
-)
+from shardwright.quantization import Scheme, projections
 
 EXCLUDED_BY_DEFAULT = ("*lm_head", "*router", "*vocab_embedding", "*position_embedding")
 """A list of exclusions replaces the loader's own, so it has to repeat them."""
 WEIGHT_ONLY = ("W8A16", "W4A16")
 SCHEMES_WITH_EXPERTS = (None, *WEIGHT_ONLY, "FP8")
 GPTQ_EXPERTS_SINCE = (1, 2)
-PER_TOKEN_FP8 = "FP8_PER_CHANNEL_PER_TOKEN"
 PER_TOKEN_FP8_SINCE = {"rms": (0, 20), "layer": (1, 1)}
 """By the kind of norm, which rounds the activations. Earlier, some layers stay in floats."""
 
 
-def scheme_settings(scheme: AnyScheme) -> dict[str, Any]:
-    match scheme:
-        case WeightOnly():
-            return {"quant_algo": f"W{scheme.bits}A16"}
-        case GroupWise() | Gptq():
-            is_gptq = isinstance(scheme, Gptq)
-            return {
-                "quant_algo": "W4A16_GPTQ" if is_gptq else "W4A16_AWQ",
-                "group_size": scheme.group_size,
-                "pre_quant_scale": scheme.name == "int4-awq",
-                "has_zero_point": is_gptq,
-            }
-        case SmoothQuant():
-            by_channel = scheme.weight_scales == "per-channel"
-            static = "PER_CHANNEL_PER_TENSOR" if by_channel else "PER_TENSOR"
-            dynamic = "PER_CHANNEL_PER_TOKEN" if by_channel else "PER_TENSOR_PER_TOKEN"
-            algorithm = f"W8A8_SQ_{static if scheme.is_static else dynamic}_PLUGIN"
-            return {"quant_algo": algorithm, "smoothquant_val": scheme.alpha}
-        case Fp8():
-            return {"quant_algo": "FP8" if scheme.notes else PER_TOKEN_FP8}
-    return {"quant_algo": None}
+def scheme_settings(scheme: Scheme) -> dict[str, Any]:
+    return form_of(scheme).settings()
 
 
-def swaps_blocks(scheme: AnyScheme) -> bool:
+def swaps_blocks(scheme: Scheme) -> bool:
     """SmoothQuant and per-token FP8 replace whole blocks with plainer ones, without a word."""
-    return scheme.name == "smoothquant" or scheme_settings(scheme)["quant_algo"] == PER_TOKEN_FP8
+    algorithm = scheme_settings(scheme)["quant_algo"] or ""
+    return algorithm.startswith(("W8A8_SQ", PER_TOKEN_FP8))
 
 
 def quantization_settings(stack: Stack, recipe: Recipe) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """int8 and int4 weights with a scale for each output, packed for the mixed-GEMM kernels."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from shardwright import kernels
 from shardwright.blocks import Linear
+from shardwright.formats.trtllm.forms.form import Form, Tensors
 from shardwright.kernels.layouts import Layout, Mode, Packing
 from shardwright.quantization.encoding import (
     LEAST_FLOAT16_SCALE,
@@ -21,7 +22,6 @@ from shardwright.quantization.encoding import (
     kernel_input,
 )
 from shardwright.quantization.loaded import LoadedWeight
-from shardwright.quantization.scheme import Scheme
 from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader
 from shardwright.tensors.notes import bare
 
@@ -30,7 +30,7 @@ MODES: dict[int, Mode] = {8: "w8a16", 4: "w4a16"}
 
 @dataclass(frozen=True)
 class Packed(Encoding):
-    """Packed integers and their scales. Source integers that already fit are kept as they are."""
+    """One kernel rounds as TensorRT-LLM does, and packs. A source's int8 that fits is kept."""
 
     bits: Literal[4, 8]
     layout: Layout
@@ -56,28 +56,20 @@ class Packed(Encoding):
         return self.bits == 8 and rows.values.dtype == "int8" and rows.scales.shape[1] == 1
 
 
-@dataclass(frozen=True)
-class WeightOnly(Scheme):
+class WeightOnly(Form):
     """A scale covers one output of one rank's shard, so a layer split by input has one per rank."""
 
-    name: Literal["int8", "int4"]
-    layout: Layout
-    expert_layout: Layout
+    shape_multiple = 64
 
     @property
     def bits(self) -> Literal[4, 8]:
-        return 8 if self.name == "int8" else 4
+        return 8 if self.scheme.rounds_to("int8") else 4
 
-    @property
-    def shape_multiple(self) -> int:
-        return 64
+    def settings(self) -> dict[str, Any]:
+        return {"quant_algo": f"W{self.bits}A16"}
 
     def packing(self, linear: Linear) -> Packing:
-        return Packing(MODES[self.bits], self._layout_of(linear))
-
-    def with_layouts(self, choose: Callable[[], tuple[Layout, Layout]]) -> Self:
-        layout, expert_layout = choose()
-        return replace(self, layout=layout, expert_layout=expert_layout)
+        return Packing(MODES[self.bits], self.layout(linear))
 
     def products(self, name: str, linear: Linear, dtype: str) -> list[Product]:
         *experts, outputs, inputs = linear.weight.shape
@@ -85,12 +77,9 @@ class WeightOnly(Scheme):
             TensorSpec(f"{name}.weight", "int8", (*experts, inputs, outputs * self.bits // 8)),
             TensorSpec(f"{name}.per_channel_scale", dtype, (*experts, outputs)),
         )
-        encoding = Packed(self.bits, self._layout_of(linear), dtype)
+        encoding = Packed(self.bits, self.layout(linear), dtype)
         return [Product(tensors, linear.weight, encoding, linear.path)]
 
-    def load(self, linear: Linear, tensor: Callable[[str], Array]) -> LoadedWeight:
-        values = kernels.unpack_rows(tensor("weight"), MODES[self.bits], self._layout_of(linear))
+    def load(self, linear: Linear, tensor: Tensors) -> LoadedWeight:
+        values = kernels.unpack_rows(tensor("weight"), MODES[self.bits], self.layout(linear))
         return LoadedWeight(values, self.bits, tensor("per_channel_scale"))
-
-    def _layout_of(self, linear: Linear) -> Layout:
-        return self.expert_layout if len(linear.weight.shape) == 3 else self.layout

@@ -5,18 +5,53 @@ independent with the means and variances that calibration saw. That needs no act
 stored statistics serve any group size.
 """
 
+from collections.abc import Sequence
+
 import ml_dtypes
 import numpy as np
 
 from shardwright import kernels
-from shardwright.quantization.statistics import Seen
-from shardwright.tensors import Array
+from shardwright.blocks import Layer, Linear
+from shardwright.quantization.encoding import in_model_dtype, kernel_input
+from shardwright.quantization.method import Fitted, Method
+from shardwright.quantization.nearest import Codes
+from shardwright.quantization.statistics import Seen, Statistics
+from shardwright.tensors import Array, Expr, Reader
+from shardwright.tensors.notes import Note, matrices
+from shardwright.tensors.scales import INPUT_MULTIPLIERS, group_limits
 
 EXPONENTS = np.linspace(0, 1, 21)
 SAMPLED_ROWS = 256
 CLIP_RATIOS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7, 0.64)
 SMOOTHER_RANGE = 2**-10, 2**10
 BAND_ELEMENTS = 1 << 17
+
+
+class Awq(Method):
+    name = "awq"
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return INPUT_MULTIPLIERS, group_limits(self.quant.weights.block[1])
+
+    def fit(
+        self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
+    ) -> Fitted:
+        fitted, group_size = Fitted(), self.quant.weights.block[1]
+        for linear in linears:
+            multipliers, limits = [], []
+            for matrix, seen in zip(matrices(linear.weight), statistics.of(linear), strict=True):
+                weight = kernel_input(matrix, read)
+                multipliers.append(search_multipliers(weight, seen, group_size))
+                limits.append(search_limits(weight, seen, group_size, multipliers[-1]))
+            fitted.note(linear, INPUT_MULTIPLIERS, multipliers)
+            fitted.note(linear, group_limits(group_size), limits)
+        return fitted
+
+    def round(self, rows: Expr, read: Reader, dtype: str, out: Array | None = None) -> Codes:
+        multipliers, limits = (note.of(rows).evaluate(read) for note in self.notes)
+        weight, group_size = in_model_dtype(rows, read, dtype), self.quant.weights.block[1]
+        return Codes(*kernels.quantize_groups(weight, group_size, 1 / multipliers[0], limits, out))
 
 
 def search_multipliers(weight: Array, seen: Seen, group_size: int) -> Array:

@@ -1,0 +1,43 @@
+"""TensorRT-LLM's names, packing, shape limits and settings for each number format."""
+
+from shardwright.blocks import Linear, Parameter, Rank
+from shardwright.formats.output import Recipe
+from shardwright.formats.trtllm.forms.form import Floats, Form, tensor_name
+from shardwright.formats.trtllm.forms.fp8 import Fp8
+from shardwright.formats.trtllm.forms.groups import Groups, ZeroPointGroups
+from shardwright.formats.trtllm.forms.int8 import Int8
+from shardwright.formats.trtllm.forms.weight_only import WeightOnly
+from shardwright.quantization import Cast, Product, Scheme, TensorSpec
+from shardwright.tensors.quant import WHOLE, Grid, Quant
+from shardwright.tensors.scales import CACHE_SCALE
+
+CACHE_SCALE_SUFFIX = "../kv_cache_scaling_factor"
+"""The cache's scale is named from `qkv`."""
+
+
+def form_of(scheme: Scheme) -> Form:
+    match scheme.quant:
+        case None:
+            return Floats(scheme)
+        case Quant(Grid("e4m3")):
+            return Fp8(scheme)
+        case Quant(Grid("int8"), Grid("int8")):
+            return Int8(scheme)
+        case Quant(Grid("int4", has_zero_points=True), None):
+            return ZeroPointGroups(scheme)
+        case Quant(Grid("int4" | "int8", block), None) if block == (1, WHOLE):
+            return WeightOnly(scheme)
+        case Quant(Grid("int4"), None):
+            return Groups(scheme)
+    raise TypeError(f"TensorRT-LLM has no form for {scheme}")
+
+
+def cache_product(name: str, qkv: Linear) -> Product:
+    tensor = TensorSpec(tensor_name(name, CACHE_SCALE_SUFFIX), "float32", (1,))
+    return Product((tensor,), CACHE_SCALE.of(qkv.weight), Cast("float32"))
+
+
+def has_bias_elsewhere(recipe: Recipe, parameter: Parameter, rank: Rank) -> bool:
+    """Whether the rank stores zeros for the bias, because the ranks' biases are summed."""
+    is_summed = isinstance(parameter, Linear) and form_of(recipe.scheme_of(parameter)).sums_biases
+    return is_summed and rank.tp_rank > 0 and parameter.path.endswith((".dense", ".proj"))

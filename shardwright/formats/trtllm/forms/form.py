@@ -1,0 +1,95 @@
+"""The contract of a form: how TensorRT-LLM stores the projections of one number format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from shardwright.blocks import Linear, Rank, Split, Stack
+from shardwright.errors import InputError
+from shardwright.kernels.layouts import Layout, Packing
+from shardwright.quantization import LoadedWeight, Method, Product, Scheme, plain
+from shardwright.tensors import Array
+
+Tensors = Callable[[str], Array]
+"""Gives a layer's stored tensor by its suffix, or one expert's part of it."""
+
+
+def tensor_name(module: str, suffix: str) -> str:
+    """Each `../` before the suffix leaves one module."""
+    return f"{module.rsplit('.', suffix.count('../'))[0]}.{suffix.replace('../', '')}"
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    """Applies to a rank's shard of a projection."""
+
+    scheme: Scheme
+    sums_biases: ClassVar[bool] = False
+    """If so, a layer that is split by its inputs has its bias on one rank and zeros on the rest."""
+
+    @property
+    def method(self) -> Method:
+        method = self.scheme.quantizer
+        assert method
+        return method
+
+    @property
+    @abstractmethod
+    def shape_multiple(self) -> int:
+        """What both sides of a rank's matrix must be multiples of."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The form's part of the config's `quantization` section."""
+
+    @abstractmethod
+    def products(self, name: str, linear: Linear, dtype: str) -> list[Product]:
+        """The tensors that stand for the layer's weight. `name` is the layer's own."""
+
+    @abstractmethod
+    def load(self, linear: Linear, tensor: Tensors) -> LoadedWeight:
+        """Read one matrix of the layer back."""
+
+    def misfit(self, stack: Stack, split: Split) -> str | None:
+        """Why the form cannot take that split, or None. Feed-forward widths are padded to fit."""
+        multiple, attention = self.shape_multiple, stack.layers[0].attention
+        if multiple == 1:
+            return None
+        shard = attention.shard(Rank(split, 0))
+        # TensorRT-LLM rounds both sides of a quantised layer up, whichever side is split.
+        widths = {
+            "the hidden size": stack.hidden_size,
+            "the query heads' width": shard.dense.inputs * split.tp,
+            "the width of Q, K and V": shard.qkv.outputs * split.tp,
+        }
+        for what, width in widths.items():
+            if width % (multiple * split.tp):
+                return (
+                    f"{self.scheme.name} needs {what}, {width}, to be a multiple of {multiple} "
+                    f"times tp {split.tp}"
+                )
+        return None
+
+    def packing(self, linear: Linear) -> Packing | None:
+        """How the layer's `weight` is laid out, if it is packed for the mixed GEMM."""
+        return None
+
+    def layout(self, linear: Linear) -> Layout:
+        layout = self.scheme.expert_layout if linear.weight.shape[2:] else self.scheme.layout
+        if layout is None:
+            raise InputError(f"the manifest gives no layout for its {self.scheme.name} weights")
+        return layout
+
+
+class Floats(Form):
+    shape_multiple = 1
+
+    def settings(self) -> dict[str, Any]:
+        return {"quant_algo": None}
+
+    def products(self, name: str, linear: Linear, dtype: str) -> list[Product]:
+        return [plain(f"{name}.weight", linear.weight, dtype)]
+
+    def load(self, linear: Linear, tensor: Tensors) -> LoadedWeight:
+        return LoadedWeight(tensor("weight"))

@@ -1,0 +1,53 @@
+"""Static scales from peaks: one for a matrix, one for its input, and one for a layer's KV cache."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from shardwright.blocks import MLP, Layer, Linear
+from shardwright.quantization.loaded import FP8, LARGEST_CODE, Code
+from shardwright.quantization.method import Fitted, Method
+from shardwright.quantization.statistics import LEAST_PEAK, Statistics
+from shardwright.tensors import Reader
+from shardwright.tensors.notes import Note
+from shardwright.tensors.quant import LARGEST, Grid
+from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
+
+KvCache = Literal["int8", "fp8"]
+CACHE_CODES: dict[KvCache, Code] = {"int8": "int8", "fp8": FP8}
+
+
+def static_scale(peaks: Iterable[float], grid: Grid) -> float:
+    """The scale that maps the largest of the peaks to the largest code. It is never 0."""
+    return (max(peaks) or LEAST_PEAK) / LARGEST[grid.element]
+
+
+class Peaks(Method):
+    name = "peaks"
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        return TENSOR_SCALE, INPUT_SCALE
+
+    def fit(
+        self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
+    ) -> Fitted:
+        """The two halves of a gated MLP share a scale, because servers fuse them under one."""
+        assert self.quant.inputs
+        fitted, mlp = Fitted(), layer.mlp
+        peaks = {x.path: [seen.weight_peaks.max() for seen in statistics.of(x)] for x in linears}
+        if isinstance(mlp, MLP) and mlp.gate and {mlp.fc.path, mlp.gate.path} <= peaks.keys():
+            pair = mlp.fc.path, mlp.gate.path
+            peaks |= dict.fromkeys(pair, max(peaks[path] for path in pair))
+        for linear in linears:
+            scales = [static_scale([peak], self.quant.weights) for peak in peaks[linear.path]]
+            fitted.note(linear, TENSOR_SCALE, scales)
+            scale = static_scale((s.input_peak for s in statistics.of(linear)), self.quant.inputs)
+            fitted.note(linear, INPUT_SCALE, [scale] * len(scales))
+        return fitted
+
+
+def fit_cache(kind: KvCache, qkv: Linear, statistics: Statistics) -> Fitted:
+    """A quantised cache goes with any scheme. A layer's keys and values share one scale."""
+    fitted = Fitted()
+    fitted.note(qkv, CACHE_SCALE, [statistics.cache_peak(qkv) / LARGEST_CODE[CACHE_CODES[kind]]])
+    return fitted
