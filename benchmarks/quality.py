@@ -35,10 +35,12 @@ SCHEMES = {
     "smoothquant-static": {"quant": "smoothquant", **STATIC},
     "fp8": {"quant": "fp8"},
     "fp8-per-token": {"quant": "fp8", "activation_scales": "per-token"},
+    "nvfp4": {"quant": "nvfp4", "gpu": "B200"},
     "kv-int8": {"kv_cache": "int8"},
     "kv-fp8": {"kv_cache": "fp8"},
 }
 UNCALIBRATED = ("int8", "int4", "int4-rtn", "fp8-per-token")
+WITHOUT_RIVAL = ("nvfp4",)
 CALIBRATION_TOPICS = ("execmodel", "objects", "import", "debugger", "formatstrings", "types")
 EVALUATION_TOPICS = ("comparisons", "calls", "attribute-access", "customization", "try", "binary")
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
@@ -114,6 +116,8 @@ def main() -> None:
         trial = prepare(given.folder / model, model, given.calibration_tokens, given.tokens)
         side = "rival" if given.rival else "ours"
         missing = [scheme for scheme in given.scheme if not trial.result(side, scheme)]
+        if given.rival:
+            missing = [scheme for scheme in missing if scheme not in WITHOUT_RIVAL]
         if given.rival and missing:
             command = [given.rival, "-m", "benchmarks.quality_rival", trial.folder, *missing]
             subprocess.run(command, check=True, cwd=Path(__file__).parents[1])

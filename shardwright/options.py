@@ -25,7 +25,7 @@ Checked = TypeVar("Checked", bound=BaseModel)
 MAX_RANKS = 1024
 MAX_WORKERS = 4096
 MAX_CALIBRATION_TOKENS = 1 << 22
-Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8"]
+Quant = Literal["none", "int8", "int4", "int4-awq", "int4-gptq", "smoothquant", "fp8", "nvfp4"]
 HOW_TO_RUN = {
     *("verify", "max_kl", "prompts", "device", "workers", "address", "timeout"),
     *("source_endpoint", "source_profile", "dest_endpoint", "dest_profile"),

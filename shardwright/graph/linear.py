@@ -6,6 +6,7 @@ import numpy as np
 
 from shardwright.blocks import Linear
 from shardwright.graph.emitter import Emitter
+from shardwright.graph.fp4 import emulated_product, native_product
 from shardwright.graph.nodes import Value
 from shardwright.graph.rounding import nonzero, rounded, token_scales
 from shardwright.quantization.loaded import FP8, LoadedWeight
@@ -41,6 +42,8 @@ def _multiply(emit: Emitter, x: Value, linear: Linear, part: Part | None) -> Val
     if stored.scales is None:
         weight = graph.weight(f"{name}.weight", stored.values[outputs], x.dtype)
         return x.apply("Gemm", weight, transB=1)
+    if stored.global_scale:
+        return (native_product if emit.has_fp4 else emulated_product)(x, stored, name, outputs)
     if stored.input_multipliers is not None:
         x *= graph.weight(f"{name}.input_multipliers", stored.input_multipliers[None], x.dtype)
     weight, rounding = _dequantized(x, stored, name, outputs), stored.input_rounding

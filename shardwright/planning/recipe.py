@@ -19,6 +19,7 @@ from shardwright.planning.schemes import (
     is_laid_out,
     keeps_integers,
     misfit,
+    require_fp4,
     require_fp8,
 )
 from shardwright.quantization import Scheme, projections
@@ -35,6 +36,7 @@ def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu |
         model, options, split, lambda: layouts(options.layout, gpu, options.release)
     )
     require_fp8(scheme, options.kv_cache, gpu)
+    require_fp4(scheme, gpu)
     require_packed(scheme, options.layout)
     if reason := misfit(model, split, scheme):
         raise InputError(f"{reason}. {_what_fits(model, split, scheme)}")

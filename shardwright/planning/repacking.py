@@ -23,7 +23,7 @@ from shardwright.kernels.layouts import Packing
 from shardwright.options import ENGINE_SETTINGS, HOW_TO_RUN, Options
 from shardwright.planning.blueprint import REVISION, Blueprint, fingerprint
 from shardwright.planning.recipe import layouts, require_packed
-from shardwright.planning.schemes import require_fp8
+from shardwright.planning.schemes import require_fp4, require_fp8
 from shardwright.quantization import Copied, Encoding, Product, TensorSpec
 from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
@@ -76,6 +76,7 @@ def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
     _refuse_changes(manifest, options)
     recipe = stored.recipe
     require_fp8(recipe.scheme, recipe.kv_cache, gpu)
+    require_fp4(recipe.scheme, gpu)
     require_packed(recipe.scheme, options.layout)
     if gpu or options.layout:
         scheme = recipe.scheme.with_layouts(lambda: layouts(options.layout, gpu, recipe.release))

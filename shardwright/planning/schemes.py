@@ -14,6 +14,7 @@ from shardwright.quantization.kept import Kept, is_fp8, is_static_fp8, source_gr
 from shardwright.tensors.notes import leaves
 
 FIRST_SM_WITH_FP8 = 89
+FIRST_SM_WITH_FP4 = 100
 GROUP_SIZES = (128, 64)
 SCHEMES_OF_OPTION = {
     "group_size": ("int4", "int4-awq", "int4-gptq"),
@@ -77,6 +78,8 @@ def choose_scheme(
             is_static = all(map(is_static_fp8, coded)) or options.fp8_scales
             scales = options.activation_scales or ("static" if is_static else "per-token")
             return Scheme(quant, activation_scales=scales)
+        case "nvfp4":
+            return Scheme(quant, activation_scales="static")
     return Scheme(quant)
 
 
@@ -100,6 +103,14 @@ def require_fp8(scheme: Scheme, kv_cache: str | None, gpu: Gpu | None) -> None:
         raise InputError(f"{needs}. Use --quant smoothquant or int8 for it")
     if kv_cache == "fp8":
         raise InputError(f"{needs}. Use --kv-cache int8 for it")
+
+
+def require_fp4(scheme: Scheme, gpu: Gpu | None) -> None:
+    if gpu and gpu.sm < FIRST_SM_WITH_FP4 and scheme.rounds_to("e2m1"):
+        raise InputError(
+            f"{gpu.name} has no FP4, which came with SM {FIRST_SM_WITH_FP4} (B200, RTX5090). Use "
+            "--quant int4-awq for it"
+        )
 
 
 def excluded_paths(model: Model, options: Options, scheme: Scheme) -> tuple[str, ...]:

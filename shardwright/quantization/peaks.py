@@ -18,7 +18,8 @@ CACHE_CODES: dict[KvCache, Code] = {"int8": "int8", "fp8": FP8}
 
 def static_scale(peaks: Iterable[float], grid: Grid) -> float:
     """The scale that maps the largest of the peaks to the largest code. It is never 0."""
-    return (max(peaks) or LEAST_PEAK) / LARGEST[grid.element]
+    largest_block_scale = LARGEST["e4m3"] if grid.has_global_scale else 1
+    return (max(peaks) or LEAST_PEAK) / (LARGEST[grid.element] * largest_block_scale)
 
 
 class Peaks(Method):
@@ -33,16 +34,16 @@ class Peaks(Method):
     ) -> Fitted:
         """The two halves of a gated MLP share a scale, because servers fuse them under one."""
         assert self.quant.inputs
-        fitted, mlp = Fitted(), layer.mlp
+        fitted, mlp, (of_weights, of_inputs) = Fitted(), layer.mlp, self.notes
         peaks = {x.path: [seen.weight_peaks.max() for seen in statistics.of(x)] for x in linears}
         if isinstance(mlp, MLP) and mlp.gate and {mlp.fc.path, mlp.gate.path} <= peaks.keys():
             pair = mlp.fc.path, mlp.gate.path
             peaks |= dict.fromkeys(pair, max(peaks[path] for path in pair))
         for linear in linears:
             scales = [static_scale([peak], self.quant.weights) for peak in peaks[linear.path]]
-            fitted.note(linear, TENSOR_SCALE, scales)
+            fitted.note(linear, of_weights, scales)
             scale = static_scale((s.input_peak for s in statistics.of(linear)), self.quant.inputs)
-            fitted.note(linear, INPUT_SCALE, [scale] * len(scales))
+            fitted.note(linear, of_inputs, [scale] * len(scales))
         return fitted
 
 

@@ -13,6 +13,7 @@ from shardwright.quantization.awq import Awq
 from shardwright.quantization.kept import Kept
 from shardwright.quantization.method import Fitted, Method
 from shardwright.quantization.peaks import Peaks
+from shardwright.quantization.search import Search
 from shardwright.quantization.smoothquant import SmoothQuant
 from shardwright.quantization.statistics import Statistics
 from shardwright.tensors import Reader
@@ -49,13 +50,16 @@ PRESETS = {
     "fp8-dynamic": Preset(FP8_DYNAMIC),
     "fp8-block": Preset(FP8_BLOCK),
     "nvfp4": Preset(NVFP4),
-    "nvfp4-static": Preset(NVFP4_STATIC),
+    "nvfp4-static": Preset(NVFP4_STATIC, Search),
     "mxfp4": Preset(MXFP4),
     "int8-channel": Preset(weight_only("int8")),
     "int8-group": Preset(weight_only("int8", 128)),
     "int4-group": Preset(weight_only("int4", 128)),
 }
-VARIANTS: dict[tuple[str, str | None], str] = {("fp8", "per-token"): "fp8-dynamic"}
+VARIANTS: dict[tuple[str, str | None], str] = {
+    ("fp8", "per-token"): "fp8-dynamic",
+    ("nvfp4", "static"): "nvfp4-static",
+}
 """The presets that `--activation-scales` turns into others."""
 WITHOUT_ONE_FORMAT = ("none", "mixed", "kept")
 """A folder is `mixed` if its roles' formats differ, and `kept` if it has those of its source."""

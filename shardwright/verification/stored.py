@@ -11,7 +11,7 @@ from shardwright.blocks import Linear, Parameter, Stack, parameters
 from shardwright.formats.trtllm import RankWeights
 from shardwright.formats.trtllm.forms import has_bias_elsewhere
 from shardwright.quantization import LoadedWeight
-from shardwright.quantization.loaded import LARGEST_CODE
+from shardwright.quantization.loaded import FP4, LARGEST_CODE, LEAST_NORMAL_FP8
 from shardwright.tensors import Array, Expr, Fill, Reader
 from shardwright.verification.measures import LEAST_PEAK, row_errors, stored_error
 from shardwright.verification.unconverted import SourceWeights, Unconverted
@@ -132,7 +132,9 @@ def _row_errors(
 
 
 def _least_peaks(loaded: LoadedWeight) -> Array | float:
-    """SmoothQuant's scales cover more than a rank's row, and bound its error by their own range."""
+    """Scales that cover more than a rank's row bound its error by their own range."""
+    if loaded.global_scale:
+        return loaded.global_scale * LEAST_NORMAL_FP8 * LARGEST_CODE[FP4]
     if loaded.scales is None or not loaded.input_rounding or loaded.input_rounding.code != "int8":
         return 0
     return loaded.scales * LARGEST_CODE["int8"]

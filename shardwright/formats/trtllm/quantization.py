@@ -15,6 +15,7 @@ EXCLUDED_BY_DEFAULT = ("*lm_head", "*router", "*vocab_embedding", "*position_emb
 WEIGHT_ONLY = ("W8A16", "W4A16")
 SCHEMES_WITH_EXPERTS = (None, *WEIGHT_ONLY, "FP8")
 GPTQ_EXPERTS_SINCE = (1, 2)
+NVFP4_SINCE = (1, 2)
 PER_TOKEN_FP8_SINCE = {"rms": (0, 20), "layer": (1, 1)}
 """By the kind of norm, which rounds the activations. Earlier, some layers stay in floats."""
 
@@ -51,6 +52,10 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
     is_late_gptq = algorithm == "W4A16_GPTQ" and recipe.release >= GPTQ_EXPERTS_SINCE
     if experts and algorithm not in SCHEMES_WITH_EXPERTS and not is_late_gptq:
         return f"it takes no {algorithm} experts in this form"
+    if algorithm == "NVFP4" and recipe.release < NVFP4_SINCE:
+        return "it is not known to load NVFP4 in this form before {}.{}".format(*NVFP4_SINCE)
+    if algorithm == "NVFP4" and recipe.runtime_adapters:
+        return "its NVFP4 layers have no run-time adapters"
     if algorithm == PER_TOKEN_FP8:
         since = PER_TOKEN_FP8_SINCE[stack.layers[0].attention_norm.kind]
         if recipe.release < since:

@@ -6,6 +6,7 @@ from shardwright.formats.trtllm.forms.form import Floats, Form, tensor_name
 from shardwright.formats.trtllm.forms.fp8 import Fp8
 from shardwright.formats.trtllm.forms.groups import Groups, ZeroPointGroups
 from shardwright.formats.trtllm.forms.int8 import Int8
+from shardwright.formats.trtllm.forms.nvfp4 import Nvfp4
 from shardwright.formats.trtllm.forms.weight_only import WeightOnly
 from shardwright.quantization import Cast, Product, Scheme, TensorSpec
 from shardwright.tensors.quant import WHOLE, Grid, Quant
@@ -21,6 +22,8 @@ def form_of(scheme: Scheme) -> Form:
             return Floats(scheme)
         case Quant(Grid("e4m3")):
             return Fp8(scheme)
+        case Quant(Grid("e2m1"), Grid("e2m1")):
+            return Nvfp4(scheme)
         case Quant(Grid("int8"), Grid("int8")):
             return Int8(scheme)
         case Quant(Grid("int4", has_zero_points=True), None):
