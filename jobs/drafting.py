@@ -24,9 +24,15 @@ from shardwright.planning import (
 from shardwright.planning.folder import has_folder
 from shardwright.storage import Location, open_store
 
-STAND_IN_GPU = parse_gpu("L40S")
-"""For checking a job before its GPU is known. It takes every dtype and scheme."""
 Subject = Described | Artifact
+
+
+def stand_in_gpu(subject: Subject, options: Options) -> Gpu:
+    """A GPU that takes the job's dtype and scheme, to check it on before its own is known."""
+    quant: str | None = options.quant
+    if isinstance(subject, Artifact):
+        quant = subject.manifest.checkpoint.recipe.scheme.name
+    return parse_gpu("RTX5090" if quant == "nvfp4" else "L40S")
 
 
 @dataclass(frozen=True)

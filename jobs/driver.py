@@ -14,11 +14,11 @@ from shardwright.errors import JobError
 from shardwright.gpus import parse_gpu
 from shardwright.jobs import metrics, overlap
 from shardwright.jobs.drafting import (
-    STAND_IN_GPU,
     Draft,
     draft_job,
     needs_gpu,
     open_subject,
+    stand_in_gpu,
     warn_of_idle_limits,
 )
 from shardwright.jobs.progress import log, step
@@ -113,7 +113,7 @@ class _Job:
         if gpu is None and needs_gpu(subject, options):
             from shardwright.jobs import cluster
 
-            draft_job(subject, options, STAND_IN_GPU)
+            draft_job(subject, options, stand_in_gpu(subject, options))
             self._connect()
             gpu = cluster.only_gpu()
             log.info(f"the target is the cluster's GPU, {gpu.name}")

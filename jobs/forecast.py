@@ -9,10 +9,10 @@ from shardwright.artifact.schema import Record
 from shardwright.formats import Recipe
 from shardwright.gpus import parse_gpu
 from shardwright.jobs.drafting import (
-    STAND_IN_GPU,
     draft_job,
     needs_gpu,
     open_subject,
+    stand_in_gpu,
     warn_of_idle_limits,
 )
 from shardwright.options import Options, checked
@@ -81,7 +81,7 @@ def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     subject = open_subject(location, options)
     prompt_samples(options)
     stands_in = gpu is None and needs_gpu(subject, options)
-    draft = draft_job(subject, options, STAND_IN_GPU if stands_in else gpu)
+    draft = draft_job(subject, options, stand_in_gpu(subject, options) if stands_in else gpu)
     warn_of_idle_limits(options)
     blueprint, spec = draft.blueprint, draft.engine_spec
     work = schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)

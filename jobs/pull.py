@@ -14,7 +14,7 @@ from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.summaries import manifest_text
 from shardwright.planning.recipe import layouts
-from shardwright.planning.schemes import require_fp8
+from shardwright.planning.schemes import FIRST_SM_WITH_FP4, require_fp8
 from shardwright.storage import locate
 from shardwright.storage.locations import scheme_of
 
@@ -84,6 +84,12 @@ def _checkpoint_problems(recipe: Recipe, host: Gpu) -> Iterator[_Problem]:
             require_fp8(recipe.scheme, recipe.kv_cache, host)
     except InputError:
         yield _Problem(f"the checkpoint uses FP8, which {host.name} lacks")
+    if (
+        recipe.format == "trtllm"
+        and recipe.scheme.rounds_to("e2m1")
+        and host.sm < FIRST_SM_WITH_FP4
+    ):
+        yield _Problem(f"the checkpoint uses FP4, which {host.name} lacks")
     try:
         suited = recipe.scheme.with_layouts(lambda: layouts(None, host, recipe.release))
     except InputError:

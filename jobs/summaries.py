@@ -84,7 +84,7 @@ def _recipe_rows(recipe: Recipe) -> list[Row]:
     split, scheme = recipe.split, recipe.scheme
     experts = f", experts tp {split.moe_tp} x ep {split.moe_ep}" if split.moe_ep > 1 else ""
     weights = recipe.dtype if scheme.name == "none" else f"{scheme.name} with {recipe.dtype}"
-    layout = f", layout {name}" if (name := getattr(scheme, "layout", None)) else ""
+    layout = f", layout {scheme.layout}" if scheme.layout else ""
     consumer = "TensorRT-LLM {}.{}".format(*recipe.release)
     return [
         ("format", consumer if recipe.format == "trtllm" else recipe.format),

@@ -55,7 +55,7 @@ class Rtx(GraphBuilder):
         layers = model.decoder.layers
         beyond_turing = {
             "float32": recipe.dtype == "float32",
-            "4-bit weights": recipe.scheme.name.startswith("int4"),
+            "4-bit weights": recipe.scheme.rounds_to("int4"),
             "the experts' float32 router": any(layer.mlp.kind == "experts" for layer in layers),
         }
         if gpu.sm == TURING and any(beyond_turing.values()):

@@ -58,7 +58,8 @@ def emitted_graph(
     takes_prompt = stack.role == model.stacks[0].role
     has_table = takes_prompt and spec.limits.max_prompt_embedding_table_size > 0
     weights = artifact.rank_weights(stack, rank)
-    return rank_graph(Emitter(weights, rank, dtype, model.tokens.pad, has_table, graph=graph))
+    emit = Emitter(weights, rank, dtype, model.tokens.pad, has_table, graph=graph, has_fp4=True)
+    return rank_graph(emit)
 
 
 def optimization_profile(builder: Any, graph: Graph, bounds: dict[str, Bounds]) -> Any:

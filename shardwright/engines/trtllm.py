@@ -38,13 +38,13 @@ class TrtLlm(Builder):
         if reason := next(_unbuildable(model, recipe), None):
             return reason
         algorithm = scheme_settings(recipe.scheme)["quant_algo"]
-        is_refused = algorithm not in (None, "FP8") or recipe.kv_cache == "int8"
+        is_refused = algorithm not in (None, "FP8", "NVFP4") or recipe.kv_cache == "int8"
         if gpu.sm in DATA_CENTRE_BLACKWELL and is_refused:
             return (
                 f"takes no integers and no per-token FP8 on {gpu.name}. Use --quant none or "
                 "static fp8, without --kv-cache int8; or leave out --builder"
             )
-        layout = getattr(recipe.scheme, "layout", None)
+        layout = recipe.scheme.layout
         if layout and layout != (needed := layout_for(gpu.sm, recipe.release, experts=False)):
             return f"reads the {needed} layout on {gpu.name}. Leave out --layout"
         return None
@@ -109,10 +109,10 @@ def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
         yield "has no float32 kernel for integer weights. Use --dtype bfloat16 or float16"
     for mlp in (layer.mlp for layer in model.decoder.layers):
         halves = (mlp.fc, mlp.gate) if isinstance(mlp, MLP) and mlp.gate else ()
-        if algorithm == "FP8" and len({half.path in recipe.excluded for half in halves}) > 1:
+        if algorithm in ("FP8", "NVFP4") and len({x.path in recipe.excluded for x in halves}) > 1:
             yield (
-                f"fuses {' and '.join(half.path for half in halves)} under FP8. --exclude both or "
-                "neither, or leave out --builder"
+                f"fuses {' and '.join(half.path for half in halves)} under {algorithm}. --exclude "
+                "both or neither, or leave out --builder"
             )
 
 

@@ -4,7 +4,7 @@ from shardwright.blocks import Attention
 from shardwright.graph.emitter import Emitter
 from shardwright.graph.nodes import Value
 from shardwright.graph.rounding import rounded
-from shardwright.quantization.kv_cache import CACHE_CODES, CACHE_SCALE_SUFFIX
+from shardwright.quantization.peaks import CACHE_CODES
 
 
 def through_cache(
@@ -26,7 +26,7 @@ def through_cache(
     shape = ("batch", attention.kv_heads, slots, attention.head_size)
     past, written = emit.graph.input(f"past.{name}", emit.dtype, shape), new
     if kind := emit.weights.recipe.kv_cache:
-        scale = emit.weights.tensor(attention.qkv, CACHE_SCALE_SUFFIX).item()
+        scale = emit.weights.cache_scale(attention.qkv)
         # TensorRT's cache takes only floats, so it holds what the codes stand for.
         written = rounded(new, CACHE_CODES[kind], scale)
     read = emit.graph.scatter(f"present.{name}", past, written, starts).slice(2, 0, length)

@@ -19,6 +19,8 @@ class Emitter:
     taps: bool = False
     """Also output what enters and leaves each linear layer and the cache. Only for the CPU."""
     graph: Graph = field(default_factory=Graph)
+    has_fp4: bool = False
+    """Whether the runtime has FP4 operators. If not, the graph emulates them."""
 
     def stored(self, parameter: Parameter, suffix: str, dtype: str | None = None) -> Value:
         values = self.weights.tensor(parameter, suffix)

@@ -68,7 +68,8 @@ def _declare(proto: onnx.GraphProto, graph: Graph, prefix: str, fixed: Mapping[s
 
 
 def _element_type(dtype: str) -> int:
-    return TensorProto.INT4 if dtype == "int4" else helper.np_dtype_to_tensor_dtype(DTYPES[dtype])
+    packed = {"int4": TensorProto.INT4, "float4_e2m1fn": TensorProto.FLOAT4E2M1}
+    return packed.get(dtype) or helper.np_dtype_to_tensor_dtype(DTYPES[dtype])
 
 
 def _port(name: str, port: Port, fixed: Mapping[str, int]) -> onnx.ValueInfoProto:

@@ -163,9 +163,9 @@ class Graph:
         return Value(self, name, past.dtype)
 
     def weight(self, name: str, values: Array, dtype: str) -> Value:
-        """With `int4`, `values` holds two to a byte along its last axis."""
+        """With a 4-bit dtype, `values` holds two to a byte along its last axis."""
         shape = values.shape
-        if dtype == "int4":
+        if dtype in ("int4", "float4_e2m1fn"):
             shape = (*shape[:-1], 2 * shape[-1])
         else:
             values = values.astype(DTYPES[dtype], copy=False)

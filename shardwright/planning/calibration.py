@@ -9,7 +9,7 @@ from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.quantization import Fitted, projections
-from shardwright.quantization.kv_cache import fit_cache
+from shardwright.quantization.peaks import fit_cache
 from shardwright.quantization.statistics import Statistics
 from shardwright.sources.samples import Sample
 from shardwright.sources.side_files import Copies

@@ -21,7 +21,7 @@ from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
 from shardwright.planning.given_scales import with_given_scales
 from shardwright.planning.ranks import calibration_for, supplied_scales
-from shardwright.quantization import Fp8, Unquantized, projections
+from shardwright.quantization import Scheme, Unquantized, projections
 from shardwright.tensors import Expr
 from shardwright.tensors.notes import leaves, noted, notes_on
 from shardwright.tensors.weight import PROJECTIONS, Weight
@@ -70,7 +70,7 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     coded = {_place(weight.value)[0] for weight in table if weight.quant}
     floats = (x.path for x in projections(described.blocks) if _place(x.weight)[0] not in coded)
     static, supplied = (
-        replace(recipe, scheme=Fp8(), excluded=tuple(floats)),
+        replace(recipe, scheme=Scheme("fp8"), excluded=tuple(floats)),
         supplied_scales(options),
     )
     model = with_given_scales(described.blocks, static, source, supplied, False)
@@ -124,6 +124,7 @@ def _quantized(
         if choices.unit(weight) in excluded
     )
     recipe = replace(recipe, scheme=scheme, excluded=tuple(dict.fromkeys(names)))
+    assert scheme.quant
     return recipe, choices.quantized(table, scheme.quant, excluded)
 
 

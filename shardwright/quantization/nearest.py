@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright import kernels
-from shardwright.quantization.encoding import in_model_dtype, kernel_input
+from shardwright.quantization.encoding import in_model_dtype
+from shardwright.quantization.fp8 import round_fp8
 from shardwright.tensors import Array, Expr, Reader
 from shardwright.tensors.quant import LARGEST, WHOLE, Grid
-from shardwright.tensors.scales import TENSOR_SCALE
 
 
 class Codes(NamedTuple):
@@ -21,15 +21,8 @@ class Codes(NamedTuple):
 
 def nearest(rows: Expr, read: Reader, grid: Grid, dtype: str, out: Array | None = None) -> Codes:
     """`out` takes the values. A scale for the whole matrix is measured first, and is on `rows`."""
-    scales: Array
     if grid.element == "e4m3":
-        weight = kernel_input(rows, read)
-        if grid.block == (WHOLE, WHOLE):
-            scales = TENSOR_SCALE.of(rows).evaluate(read).astype(np.float32).ravel()
-        else:
-            scales = kernels.row_maxima(weight) / np.float32(LARGEST["e4m3"])
-        values, error = kernels.round_to_fp8(weight, scales, out=out)
-        return Codes(values, scales, error)
+        return Codes(*round_fp8(rows, read, grid.block == (WHOLE, WHOLE), out))
     weight, group_size = in_model_dtype(rows, read, dtype), grid.block[1] or rows.shape[1]
     if grid.element == "int4":
         return Codes(*kernels.quantize_groups(weight, group_size, out=out))

@@ -6,9 +6,9 @@ from typing import Literal
 WHOLE = 0
 """As a side of a block: all of the matrix's rows, or all of its columns."""
 
-Element = Literal["int4", "int8", "e4m3"]
-BITS: dict[Element, int] = {"int4": 4, "int8": 8, "e4m3": 8}
-LARGEST: dict[Element, int] = {"int4": 7, "int8": 127, "e4m3": 448}
+Element = Literal["int4", "int8", "e4m3", "e2m1"]
+BITS: dict[Element, int] = {"int4": 4, "int8": 8, "e4m3": 8, "e2m1": 4}
+LARGEST: dict[Element, int] = {"int4": 7, "int8": 127, "e4m3": 448, "e2m1": 6}
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,18 @@ class Grid:
 
     element: Element
     block: tuple[int, int]
-    scale: Literal["dtype", "float32"] = "float32"
+    scale: Literal["dtype", "float32", "e4m3", "e8m0"] = "float32"
     """The scales' type. `dtype` is that of the model's floating-point weights."""
+    has_zero_points: bool = False
+
+    @property
+    def has_global_scale(self) -> bool:
+        """e4m3 scales have too little range, so they are under one for the whole matrix."""
+        return self.scale == "e4m3"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element in ("int4", "int8")
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A last block may be short, and still has a scale."""
@@ -36,12 +46,57 @@ class Quant:
     @property
     def is_static(self) -> bool:
         """Whether the inputs have a stored scale. Otherwise a server finds theirs as it runs."""
-        return self.inputs is not None and self.inputs.block == (WHOLE, WHOLE)
+        inputs = self.inputs
+        return inputs is not None and (inputs.block == (WHOLE, WHOLE) or inputs.has_global_scale)
 
 
 FP8_STATIC = Quant(Grid("e4m3", (WHOLE, WHOLE)), Grid("e4m3", (WHOLE, WHOLE)))
 FP8_DYNAMIC = Quant(Grid("e4m3", (1, WHOLE)), Grid("e4m3", (1, WHOLE)))
+FP8_BLOCK = Quant(Grid("e4m3", (128, 128)), Grid("e4m3", (1, 128)))
+NVFP4 = Quant(Grid("e2m1", (1, 16), "e4m3"))
+NVFP4_STATIC = Quant(NVFP4.weights, NVFP4.weights)
+MXFP4 = Quant(Grid("e2m1", (1, 32), "e8m0"))
 
 
 def weight_only(element: Element, group_size: int = WHOLE) -> Quant:
     return Quant(Grid(element, (1, group_size), "dtype"))
+
+
+FormatName = Literal[
+    "fp8-static",
+    "fp8-dynamic",
+    "fp8-block",
+    "nvfp4",
+    "nvfp4-static",
+    "mxfp4",
+    "int8-channel",
+    "int8-group",
+    "int4-group",
+]
+FLOAT_FORMATS = {
+    "fp8-static": FP8_STATIC,
+    "fp8-dynamic": FP8_DYNAMIC,
+    "fp8-block": FP8_BLOCK,
+    "nvfp4": NVFP4,
+    "nvfp4-static": NVFP4_STATIC,
+    "mxfp4": MXFP4,
+}
+
+
+def quant_named(name: str, group_size: int | None = None) -> Quant:
+    if name == "int8-channel":
+        return weight_only("int8")
+    if name in ("int8-group", "int4-group"):
+        return weight_only("int8" if name == "int8-group" else "int4", group_size or WHOLE)
+    return FLOAT_FORMATS[name]
+
+
+def name_of(quant: Quant) -> FormatName:
+    """The format that it is a kind of. A source's may differ in its blocks or its inputs."""
+    grid = quant.weights
+    if grid.is_integer:
+        int8: FormatName = "int8-group" if grid.block[1] else "int8-channel"
+        return "int4-group" if grid.element == "int4" else int8
+    if grid.element == "e2m1":
+        return "nvfp4-static" if quant.is_static else "nvfp4" if grid.has_global_scale else "mxfp4"
+    return "fp8-block" if grid.block[1] else "fp8-static" if quant.is_static else "fp8-dynamic"

@@ -8,10 +8,10 @@ import pytest
 
 from shardwright.artifact import open_artifact
 from shardwright.errors import InputError, JobError
+from shardwright.formats.trtllm.forms import weight_only
 from shardwright.jobs.verify import verify
 from shardwright.jobs.verifying import recorded_inputs
 from shardwright.options import Options
-from shardwright.quantization import weight_only
 from tests.adapters.support import adapted
 from tests.support.cluster import shardwright
 from tests.support.families import tiny_source
@@ -52,7 +52,7 @@ def test_it_reports_and_changes_nothing(artifact, tmp_path, capsys):
 
 def test_a_wrong_conversion_with_true_checksums(source, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(weight_only.WeightOnly, "_layout_of", lambda *_: "sm90")
+        patch.setattr(weight_only.WeightOnly, "layout", lambda *_: "sm90")
         convert_locally(source, tmp_path / "out", quant="int8")
     with pytest.raises(JobError, match="decoder layer 0 is the first to diverge"):
         verify(str(tmp_path / "out"), report=tmp_path / "report.html")

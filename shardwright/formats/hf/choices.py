@@ -64,6 +64,7 @@ def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) ->
     else:
         size = _group_size(matrices, options.group_size)
         scheme = CompressedTensors("int8-group" if options.quant == "int8" else "int4-group", size)
+    assert scheme.quant
     for matrix in matrices:
         if (inputs := matrix.value.shape[1]) % values_per_word(scheme.quant.weights):
             raise InputError(

@@ -7,7 +7,7 @@ import numpy as np
 from shardwright.blocks import Linear, Parameter, Stack
 from shardwright.formats.output import Recipe
 from shardwright.formats.trtllm import RankWeights
-from shardwright.quantization import CompressedTensors, LoadedWeight, Unquantized
+from shardwright.quantization import LoadedWeight, Unquantized
 from shardwright.quantization.loaded import FP8, Rounding
 from shardwright.tensors import Array, Expr, Quantized, Reader
 from shardwright.tensors.notes import bare, leaves, matrices
@@ -19,7 +19,7 @@ class FolderWeights(RankWeights):
 
     def __init__(self, stack: Stack, recipe: Recipe, read: Reader) -> None:
         super().__init__(stack, replace(recipe, scheme=Unquantized()), {}, read)
-        self._quant = recipe.scheme.quant if isinstance(recipe.scheme, CompressedTensors) else None
+        self._quant = recipe.scheme.quant
 
     def tensor(self, parameter: Parameter, suffix: str, expert: int | None = None) -> Array:
         return matrices(getattr(parameter, suffix))[expert or 0].evaluate(self._read)
