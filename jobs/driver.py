@@ -16,12 +16,12 @@ from shardwright.errors import JobError
 from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs import metrics, overlap
 from shardwright.jobs.drafting import (
-    STAND_IN_GPU,
     Draft,
     Subject,
     draft_job,
     needs_gpu,
     open_subject,
+    stand_in_gpu,
     warn_of_idle_limits,
 )
 from shardwright.jobs.progress import log, step
@@ -110,7 +110,7 @@ class _Job:
     def rehearse(self) -> Rehearsal:
         """With no cluster to ask, the GPU is taken to be that of the current engines."""
         built = self.current and self.current.engines
-        draft = self._draft(lambda: built.spec.gpu if built else STAND_IN_GPU)
+        draft = self._draft(lambda: built.spec.gpu if built else None)
         is_unchanged = bool(
             self._current_if_unchanged(draft)
             or held_back(self._publication, draft, self._options, engines_folder)
@@ -172,7 +172,7 @@ class _Job:
         if options.verify:
             check_can_verify(subject, options)
         if gpu is None and needs_gpu(subject, options):
-            draft_job(subject, options, STAND_IN_GPU)
+            draft_job(subject, options, stand_in_gpu(subject, options))
             gpu = default_gpu()
         draft = draft_job(subject, options, gpu)
         warn_of_idle_limits(options)

@@ -26,7 +26,7 @@ from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
 from shardwright.planning.given_scales import with_given_scales
 from shardwright.planning.ranks import calibration_for, supplied_scales
-from shardwright.quantization import CompressedTensors, Fp8, Unquantized, projections
+from shardwright.quantization import Scheme, projections
 from shardwright.sources import Source
 from shardwright.sources.documents import read_object
 from shardwright.storage import open_store
@@ -54,7 +54,7 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     check_options(options)
     table, config = _tied(described, models.table_of(source))
     dtype = options.dtype or default_dtype(checkpoint.main_dtype(table), config, gpu, None)
-    recipe = Recipe("hf", options.release, Split(), dtype, Unquantized())
+    recipe = Recipe("hf", options.release, Split(), dtype, Scheme())
     family, decoder = models.family_of(source.config), decoder_config(Config(source.config))
     stated, dialect, carried = None, servers.CT, list[Weight]()
     if set(options.quant_by_role.values()) - {"none"}:
@@ -70,8 +70,8 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
             stated = widened_settings(stated, dialect, table)
             scales = models.decode(source).attention_scales
             carried = [Weight(name, tensor.view()) for name, tensor in scales.items()]
-            recipe = replace(recipe, scheme=CompressedTensors("kept"))
-    if isinstance(recipe.scheme, CompressedTensors) and dialect != servers.CT:
+            recipe = replace(recipe, scheme=Scheme("kept"))
+    if recipe.scheme.name != "none" and dialect != servers.CT:
         recipe = replace(recipe, scheme=replace(recipe.scheme, dialect=dialect))
     servers.require_loadable(table, dialect, options)
     servers.require_splittable(table, family, decoder, options)
@@ -95,7 +95,7 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     coded = {_place(weight.value)[0] for weight in table if weight.quant}
     floats = (x.path for x in projections(described.blocks) if _place(x.weight)[0] not in coded)
     static, supplied = (
-        replace(recipe, scheme=Fp8(), excluded=tuple(floats)),
+        replace(recipe, scheme=Scheme("fp8"), excluded=tuple(floats)),
         supplied_scales(options),
     )
     model = with_given_scales(described.blocks, static, source, supplied, False)

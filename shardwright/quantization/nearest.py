@@ -10,12 +10,12 @@ import numpy as np
 
 from shardwright import kernels
 from shardwright.quantization.encoding import in_model_dtype, kernel_input
+from shardwright.quantization.fp8 import round_fp8
 from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader, View
 from shardwright.tensors.coded import Fp4, Fp8Blocks
 from shardwright.tensors.derived import Nibbles
 from shardwright.tensors.notes import bare
 from shardwright.tensors.quant import LARGEST, WHOLE, Grid
-from shardwright.tensors.scales import TENSOR_SCALE
 
 Arithmetic = Literal["modelopt", "compressed-tensors"]
 PEAK_BAND_ELEMENTS = 1 << 22
@@ -161,13 +161,7 @@ def _fp8(rows: Expr, read: Reader, grid: Grid, out: Array | None) -> Codes:
     if is_by_row and isinstance(source, Quantized) and source.values.dtype == "float8_e4m3fn":
         scales = source.scales.evaluate(read).astype(np.float32)
         return _kept(source, read, source.values.evaluate(read), scales, out)
-    weight = kernel_input(rows, read)
-    if is_by_row:
-        scales = kernels.row_maxima(weight) / np.float32(LARGEST["e4m3"])
-    else:
-        scales = TENSOR_SCALE.of(rows).evaluate(read).astype(np.float32).ravel()
-    values, error = kernels.round_to_fp8(weight, scales, out=out)
-    return Codes(values, scales, error)
+    return Codes(*round_fp8(rows, read, not is_by_row, out))
 
 
 def _fp4(rows: Expr, read: Reader, out: Array | None, search: bool) -> Codes:

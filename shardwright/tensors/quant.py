@@ -73,22 +73,6 @@ FormatName = Literal[
     "int8-group",
     "int4-group",
 ]
-FLOAT_FORMATS = {
-    "fp8-static": FP8_STATIC,
-    "fp8-dynamic": FP8_DYNAMIC,
-    "fp8-block": FP8_BLOCK,
-    "nvfp4": NVFP4,
-    "nvfp4-static": NVFP4_STATIC,
-    "mxfp4": MXFP4,
-}
-
-
-def quant_named(name: str, group_size: int | None = None) -> Quant:
-    if name == "int8-channel":
-        return weight_only("int8")
-    if name in ("int8-group", "int4-group"):
-        return weight_only("int8" if name == "int8-group" else "int4", group_size or WHOLE)
-    return FLOAT_FORMATS[name]
 
 
 def name_of(quant: Quant) -> FormatName:

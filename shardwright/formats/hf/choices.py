@@ -11,7 +11,7 @@ from shardwright.errors import InputError
 from shardwright.formats.hf.servers import input_share
 from shardwright.formats.packed import values_per_word
 from shardwright.options import Options
-from shardwright.quantization import CompressedTensors
+from shardwright.quantization import Scheme
 from shardwright.sources.reading import shown
 from shardwright.tensors.notes import bare
 from shardwright.tensors.quant import BITS, NVFP4_STATIC, FormatName
@@ -74,7 +74,7 @@ def floating_units(
     return units | (others if options.quant is not None else set())
 
 
-def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) -> CompressedTensors:
+def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) -> Scheme:
     """`chosen` are the projections that are not excluded."""
     if not chosen:
         raise InputError(
@@ -88,11 +88,11 @@ def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) ->
     names = {role: _name(quant, roles, chosen, options) for role, quant in roles.items()}
     grouped = [matrix for matrix in matrices if names[matrix.role].endswith("-group")]
     formats = set(names.values())
-    scheme = CompressedTensors(
+    scheme = Scheme(
         "mixed" if len(formats) > 1 else min(formats),
         _group_size(grouped, options) if grouped else None,
-        tuple(names.items()) if len(formats) > 1 else (),
-        (options.method or "search") if any("fp4" in name for name in formats) else None,
+        roles=tuple(names.items()) if len(formats) > 1 else (),
+        method=(options.method or "search") if any("fp4" in name for name in formats) else None,
     )
     for weight in (*matrices, *(w for w in chosen if w.stacking == "interleaved")):
         grid, inputs = scheme.quant_of(weight.role).weights, weight.value.shape[1]
@@ -121,7 +121,7 @@ def _name(
     return "int4-group" if quant == "int4" else cast(FormatName, quant)
 
 
-def quantized(table: Iterable[Weight], scheme: CompressedTensors, floats: set[str]) -> list[Weight]:
+def quantized(table: Iterable[Weight], scheme: Scheme, floats: set[str]) -> list[Weight]:
     """The table with the format on each projection. Servers want quantised experts one by one."""
     result: list[Weight] = []
     for weight in table:

@@ -13,7 +13,7 @@ APPLICABLE_WITH = {
     "activation_scales": ("fp8", "nvfp4"),
     **dict.fromkeys(("calibration", "calibration_tokens", "fp8_scales"), ("fp8",)),
 }
-ONLY_IN_FOLDERS = ("nvfp4", "mxfp4", "fp8-block")
+ONLY_IN_FOLDERS = ("mxfp4", "fp8-block")
 HARMLESS = (("builder", "none"),)
 REASONS = {
     "the folder holds the whole model, and the server splits it as it loads": (
