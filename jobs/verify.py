@@ -21,7 +21,7 @@ from shardwright.storage import locate
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import Gate
 from shardwright.verification.origin import Original, Whereabouts, open_original
-from shardwright.verification.references import reference_name
+from shardwright.verification.references import reference_network
 from shardwright.verification.tolerances import DEFAULT_MAX_KL
 
 
@@ -75,7 +75,7 @@ def verify(
     adapter_at = whereabouts(manifest.adapter.url, lora) if manifest.adapter else None
     original = open_original(manifest, source_at, adapter_at)
     if not address:
-        reference_name(original.source)
+        reference_network(original.source)
     size = sum(file.size for record in manifest.folders for file in record.files)
     with step("checksums", size) as advance:
         damaged = damaged_files(artifact, manifest.folders, advance)

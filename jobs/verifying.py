@@ -9,21 +9,21 @@ from shardwright.options import Options
 from shardwright.planning import Described
 from shardwright.verification.gate import PROMPT_TOKENS, Gate, prompt_samples
 from shardwright.verification.origin import Whereabouts, open_original
-from shardwright.verification.references import reference_name
+from shardwright.verification.references import reference_network
 from shardwright.verification.tolerances import first_fault
 
 MOST_CPUS = 16
 
 
 def check_can_verify(subject: Described | Artifact, options: Options) -> None:
-    """Refuses from headers alone. An artifact as the source is held against its own source."""
+    """Refuses a model that cannot be run. An artifact is held against its own source."""
     check_format(options.format)
     if isinstance(subject, Described):
-        reference_name(subject.source)
+        reference_network(subject.source)
     else:
         manifest = subject.manifest
         check_format(manifest.checkpoint.recipe.format)
-        reference_name(open_original(manifest, *recorded_inputs(manifest, options)).source)
+        reference_network(open_original(manifest, *recorded_inputs(manifest, options)).source)
 
 
 def open_gate(subject: Described | Artifact, options: Options) -> Gate:

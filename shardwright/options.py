@@ -176,7 +176,7 @@ class Options(BaseModel):
     """With --lora-target-modules: the largest rank of those adapters."""
 
     verify: bool = False
-    """Publish only if the logits agree with the source's. Needs the torch extra; Grok-1, jax."""
+    """Publish only if the logits agree with the source's. Needs the torch extra."""
     max_kl: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)] = 0.5
     """With --verify: the most KL divergence from the source that may be published, in nats."""
     prompts: Url | None = None

@@ -1,6 +1,7 @@
 """Stand-ins for the parameters that are too large to hold: tables, heads and stacks of experts."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch.nn import functional
 
 from shardwright.tensors import FLOAT_DTYPES, Expr, Reader
 
-BAND_ELEMENTS = 1 << 24
+Product = Callable[[Tensor, Tensor], Tensor]
+Band = tuple[range, Callable[[int, int], Tensor]]
+"""Some rows of a table, and a function that reads any run of them."""
 
 
 def tensor_of(value: Expr, read: Reader) -> Tensor:
@@ -40,58 +43,55 @@ class StandIn:
 class Rows(StandIn):
     """A token table or a head, which is read in bands."""
 
-    def __init__(self, value: Expr, read: Reader) -> None:
-        self._value, self._read, self.shape = value, read, value.shape
+    def __init__(
+        self, shape: tuple[int, ...], bands: Callable[[], Iterator[Band]], device: str
+    ) -> None:
+        self.shape, self._bands, self.device = shape, bands, torch.device(device)
 
     def __getitem__(self, index: Any) -> Tensor:
         row, *rest = index if isinstance(index, tuple) else (index,)
-        return self.apply(functional.embedding, torch.as_tensor(row))[(..., *rest)]
+        return self.apply(functional.embedding, torch.as_tensor(row, device=self.device))[
+            (..., *rest)
+        ]
 
     def apply(self, function: Any, x: Tensor, *rest: Any, **keywords: Any) -> Tensor:
         if function is not functional.embedding:
             bias = rest[0] if rest else keywords.get("bias")
-            products = torch.cat([function(x, self._band(*span)) for span in self._spans()], -1)
+            bands = (read(rows.start, rows.stop).to(self.device) for rows, read in self._bands())
+            products = torch.cat([function(x, band) for band in bands], -1)
             return products if bias is None else products + bias
-        found = torch.empty(*x.shape, self.shape[1])
-        for start, stop in self._spans():
-            if len(wanted := x[is_inside := (start <= x) & (x < stop)]):
+        found = torch.empty(*x.shape, self.shape[1], device=self.device)
+        for rows, read in self._bands():
+            if len(wanted := x[is_inside := (rows.start <= x) & (x < rows.stop)]):
                 first = int(wanted.min())
-                found[is_inside] = self._band(first, int(wanted.max()) + 1)[wanted - first]
+                band = read(first, int(wanted.max()) + 1).to(self.device)
+                found[is_inside] = band[wanted - first]
         return found
-
-    def _spans(self) -> Iterator[tuple[int, int]]:
-        rows, step = self.shape[0], max(BAND_ELEMENTS // self.shape[1], 1)
-        return ((start, min(start + step, rows)) for start in range(0, rows, step))
-
-    def _band(self, start: int, stop: int) -> Tensor:
-        return tensor_of(self._value.slice(0, start, stop), self._read)
 
 
 class Experts(StandIn):
-    """One matrix for each expert, read when a token chooses it. `tap` sees each one's inputs."""
+    """One matrix for each expert, which `multiply` reads when a token chooses it."""
 
     def __init__(
-        self,
-        shape: tuple[int, ...],
-        load: Callable[[int], Tensor],
-        tap: Callable[[int, Tensor], Tensor],
+        self, shape: tuple[int, ...], multiply: Callable[[int, Tensor, Product], Tensor]
     ) -> None:
-        self.shape, self._load, self._tap = shape, load, tap
+        self.shape, self._multiply = shape, multiply
 
     def __getitem__(self, expert: Any) -> StandIn:
-        return _Expert(self, int(expert))
+        return _Expert(partial(self._multiply, int(expert)))
 
-    def apply(self, function: Any, x: Tensor, *rest: Any, **keywords: Any) -> Tensor:
-        """A batched product, in which every expert is given every token."""
-        return torch.stack([self.multiply(torch.matmul, rows, n) for n, rows in enumerate(x)])
-
-    def multiply(self, function: Any, x: Tensor, expert: int, *rest: Any) -> Tensor:
-        return function(self._tap(expert, x), self._load(expert), *rest)
+    def view(self, *shape: Any) -> "Experts":
+        """DBRX splits its matrix of all experts this way, and it is split already."""
+        return self
 
 
 class _Expert(StandIn):
-    def __init__(self, experts: Experts, number: int) -> None:
-        self._experts, self._number, self.shape = experts, number, experts.shape[1:]
+    def __init__(self, multiply: Callable[[Tensor, Product], Tensor]) -> None:
+        self._multiply = multiply
+
+    @property
+    def T(self) -> StandIn:
+        return _Expert(lambda x, product: self._multiply(x, lambda x, w: product(x, w.T)))
 
     def apply(self, function: Any, x: Tensor, *rest: Any, **keywords: Any) -> Tensor:
-        return self._experts.multiply(function, x, self._number, *rest, *keywords.values())
+        return self._multiply(x, lambda x, matrix: function(x, matrix, *rest, **keywords))

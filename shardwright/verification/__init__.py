@@ -1,4 +1,4 @@
 """Proves an artifact against its source, one layer at a time.
 
-Nothing is imported here: torch, JAX and onnxruntime load only with the modules that need them.
+Nothing is imported here: torch and onnxruntime load only with the modules that need them.
 """

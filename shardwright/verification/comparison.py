@@ -11,17 +11,20 @@ import numpy as np
 from shardwright.artifact import Artifact, Verification
 from shardwright.artifact.verification import PieceErrors
 from shardwright.blocks import Layer, Stack
+from shardwright.forward.own.network import OwnNetwork
 from shardwright.graph import Emitter, Graph, embedding_graph, ending_graph, layer_graph
 from shardwright.runtime import Pieces
 from shardwright.runtime.backend import Tensors
 from shardwright.runtime.pieces import Piece
 from shardwright.tensors import Array
+from shardwright.verification.folder import compare_folder
 from shardwright.verification.gate import Gate
 from shardwright.verification.measures import agreement, centred, token_errors, worst_token
 from shardwright.verification.origin import Original
 from shardwright.verification.prompts import PASS_TOKENS, make_prompts
 from shardwright.verification.ranges import Peaks
-from shardwright.verification.references import Reference, open_references, reference_name
+from shardwright.verification.references import reference_network
+from shardwright.verification.references.walk import expected_outputs
 from shardwright.verification.stored import StoredValues
 from shardwright.verification.unconverted import TensorCache, Unconverted
 from shardwright.verification.watched import watched_piece
@@ -44,17 +47,16 @@ def compare(
 ) -> Verification:
     manifest, cache = artifact.manifest, TensorCache()
     if original.model is None:
-        from shardwright.verification.folder import compare_folder
-
         return compare_folder(artifact, original, gate, piece_done)
     model = artifact.model
-    references = open_references(original.source, original.adapter, cache)
+    network = reference_network(original.source, original.adapter, cache)
     unconverted = Unconverted(artifact.location, manifest, original.model, cache)
     prompts = make_prompts(artifact, original.source.config, gate.prompts)
     expected: list[Any] = prompts.given_states(manifest.model)
     found = expected
     pieces: list[PieceErrors] = []
-    for stack, reference in zip(model.stacks, references, strict=True):
+    reference = expected_outputs(network, manifest.model, prompts)
+    for stack in model.stacks:
         batches = prompts.for_stack(manifest.model, stack.role)
         theirs, ours = (list(map(Flow, batches, side)) for side in (expected, found))
         walk = _Walk(stack, reference, artifact, unconverted, theirs, ours)
@@ -64,7 +66,8 @@ def compare(
             piece_done()
         expected, found = ([flow.states for flow in side] for side in (theirs, ours))
     measured = agreement(prompts.scored(list(zip(found, expected, strict=True))))
-    return gate.verdict(manifest, reference_name(original.source), prompts, pieces, measured)
+    name = "torch" if isinstance(network, OwnNetwork) else "transformers"
+    return gate.verdict(manifest, name, prompts, pieces, measured)
 
 
 class _Walk:
@@ -73,7 +76,7 @@ class _Walk:
     def __init__(
         self,
         stack: Stack,
-        reference: Reference,
+        reference: Iterator[list[Array]],
         artifact: Artifact,
         unconverted: Unconverted,
         theirs: list[Flow],
@@ -91,17 +94,14 @@ class _Walk:
         yield self._ending(logit_positions)
 
     def _embedding(self) -> PieceErrors:
-        expected = [self._reference.embedding(flow.ids) for flow in self._theirs]
+        expected = next(self._reference)
         load = self._loader(0, embedding_graph)
         return self._measure(
             "embedding", self._stack.embedding, self._exact.embedding, load, expected
         )
 
     def _layer(self, index: int) -> PieceErrors:
-        expected = [
-            self._reference.layer(index, flow.ids, flow.states, flow.encoder_states)
-            for flow in self._theirs
-        ]
+        expected = next(self._reference)
         exact = partial(self._exact.layer, index)
         load = self._loader(index, partial(layer_graph, index=index))
         return self._measure(f"layer {index}", self._stack.layers[index], exact, load, expected)
@@ -110,7 +110,7 @@ class _Walk:
         if self._stack.head:
             for flow, kept in zip((*self._theirs, *self._ours), logit_positions * 2, strict=True):
                 flow.ids, flow.states = flow.ids[:, kept], flow.states[:, kept]
-        expected = [self._reference.ending(flow.states) for flow in self._theirs]
+        expected = next(self._reference)
         blocks = self._stack.final_norm, self._stack.head
         load = self._loader(len(self._stack.layers) - 1, ending_graph)
         return self._measure("ending", blocks, self._exact.ending, load, expected)

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwright.runtime import load
-from shardwright.verification.references import reference_logits
 from tests.support.families import tiny_source
 from tests.support.local import convert_locally
+from tests.support.reference import reference_logits
 
 
 def adapted(name, folder, vocab_size=None, config=None, **options):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from shardwright.runtime import load
-from shardwright.verification.references import reference_logits
 from tests.families.checks import (
     EXACT,
     TOLERANCE,
@@ -17,6 +16,7 @@ from tests.families.checks import (
 )
 from tests.support.families import FAMILIES, LONGROPE_THRESHOLD, VARIANTS, tiny_source, write_source
 from tests.support.local import convert_locally
+from tests.support.reference import reference_logits
 
 WITH_EXPERTS = ("grok1", "dbrx", "mixtral", "qwen3-moe")
 EXPERT_SPLITS = [{"tp": 2, "moe_ep": 2}, {"tp": 4, "moe_tp": 2, "pp": 2}, {"tp": 4, "moe_ep": 4}]

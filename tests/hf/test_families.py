@@ -15,6 +15,7 @@ import shardwright
 from tests.adapters.support import adapted
 from tests.hf.consumer import convert, distance, our_logits, read_json, stored
 from tests.support.modern import LAYOUTS, MODERN, modern_source, write_modern
+from tests.support.reference import reference_logits
 from tests.verification.support import verification_of
 
 SCHEMES = {"fp8": 0.03, "int8": 0.009, "int4": 0.12}
@@ -119,6 +120,8 @@ def test_an_adapter_on_every_linear_layer_gives_pefts_logits(name, tmp_path):
     artifact, _ = convert(source.folder, tmp_path / "dest", lora=tmp_path / "lora", dtype="float32")
     inputs = inputs_of(source)
     assert distance(our_logits(artifact, **inputs), source.logits(**inputs)) < 1e-4
+    second = reference_logits(source.folder, **inputs, lora=tmp_path / "lora")
+    assert distance(second, source.logits(**inputs)) < 1e-4
     assert distance(modern_source(name).logits(**inputs), source.logits(**inputs)) > 1e-2
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from shardwright import InputError
 from shardwright.runtime import load
-from shardwright.verification.references import reference_logits
 from tests.families.checks import edited, label
 from tests.quantization.support import SCHEMES, UNCALIBRATED, options_of, relative_error
 from tests.support.families import tiny_source, write_source
 from tests.support.local import convert_locally
+from tests.support.reference import reference_logits
 
 UP, DOWN = (f"model.layers.1.mlp.{name}_proj.weight" for name in ("up", "down"))
 PLAIN = {name: {"quant": name} for name in ("none", "int8", "int4")}

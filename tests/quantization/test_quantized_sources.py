@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from shardwright import InputError
 from shardwright.kernels import reference
 from shardwright.runtime import load
-from shardwright.verification.references import reference_logits
 from tests.families.checks import EXACT, assert_converts_like, edited
 from tests.quantization.packed_sources import FP8, words, write_fp8, write_packed
 from tests.quantization.support import rank_tensors, relative_error
 from tests.support.families import tiny_source
 from tests.support.local import blueprint_of, convert_locally
+from tests.support.reference import reference_logits
 from tests.verification.support import verification_of
 
 OURS, THEIRS = "transformer.layers.1", "model.layers.1"

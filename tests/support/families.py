@@ -23,8 +23,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from shardwright.verification.references import reference_logits
 from tests.support import handwritten
+from tests.support.reference import reference_logits
 from tests.support.tiny import POSITIONS, VOCAB, gpt2_config, randomized, saved, token_ids
 
 HIDDEN = 256

@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,14 +9,21 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import shardwright
+from shardwright import forward
 from shardwright.errors import InputError
 from shardwright.sources import open_source, read_array
 from shardwright.storage import locate
-from shardwright.verification import references
-from shardwright.verification.references import open_references, reference_logits
+from shardwright.tensors import LowRankSum
+from shardwright.verification.references import reference_network
+from tests.adapters.support import adapted
 from tests.support import handwritten
 from tests.support.families import IN_TRANSFORMERS, tiny_source
+from tests.support.local import convert_locally
+from tests.support.modern import modern_source
+from tests.support.reference import reference_logits
 from tests.support.tiny import gpt2_config, logits_of, token_ids
+from tests.verification.support import verification_of
 
 
 def assert_close(found, expected):
@@ -105,7 +114,7 @@ def test_fastertransformer_equals_the_gpt2_with_its_weights(tmp_path):
     assert_close(reference_logits(tmp_path, token_ids()), logits_of(model, token_ids()))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "bart", "phi3-small", "ft-gpt", "grok1"])
+@pytest.mark.parametrize("name", ["mixtral", "dbrx", "phi3-small", "ft-gpt", "grok1"])
 def test_a_layer_reads_no_other_layer_and_no_table(name):
     read = []
 
@@ -114,18 +123,49 @@ def test_a_layer_reads_no_other_layer_and_no_table(name):
         return read_array(view)
 
     source = open_source(locate(tiny_source(name).folder))
-    decoder, ids = open_references(source, read=recording)[-1], token_ids().numpy()
-    states = decoder.embedding(ids)
+    network = reference_network(source, read=recording)
+    assert not read
+    waiting = network.start(input_ids=token_ids())
     read.clear()
-    decoder.layer(1, ids, states, states)
-    outside = {name for name in read if "layers.1." not in name and "layer_1/" not in name}
-    assert len(outside) < len(read)
-    assert all("norm" in name or "positions" in name or "logits_bias" in name for name in outside)
-    assert not any("layers." in name for name in outside)
+    with network.layer(1) as run:
+        run(waiting)
+    assert read
+    assert all(re.search(r"(layers\.|blocks\.|layer_)1[./]", name) for name in read)
 
 
-@pytest.mark.parametrize(("name", "extra"), [("grok1", "jax"), ("gpt2", "torch")])
-def test_a_missing_extra_names_the_install_command(name, extra, monkeypatch):
-    monkeypatch.setattr(references, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=rf"^[^\n]*pip install '\.\[{extra}\]'[^\n]*$"):
+@pytest.mark.parametrize("name", ["grok1", "gpt2"])
+def test_a_missing_extra_names_the_install_command(name, monkeypatch):
+    monkeypatch.setattr(forward, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match=r"^[^\n]*pip install '\.\[torch\]'[^\n]*$"):
         reference_logits(tiny_source(name).folder, [[3]])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "deepseek_v41"}, "no class for 'deepseek_v41'"),
+        ({"model_type": "kimi_k3"}, "no class for 'kimi_k3'"),
+        ({"hidden_act": "novel"}, "novel"),
+    ],
+)
+def test_a_model_that_cannot_be_run_is_refused_before_converting(settings, cause, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    options = {"format": "hf", "verify": True, "config": tmp_path / "config.json"}
+    with pytest.raises(InputError, match=f"cannot run this model.*{cause}.*Leave out --verify"):
+        shardwright.build(modern_source("olmo2").folder, tmp_path / "dest", **options)
+    assert not list((tmp_path / "dest").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("quant", ["none", "int4"])
+def test_a_folder_with_a_wrong_merge_fails(quant, tmp_path, monkeypatch):
+    source = adapted("llama", tmp_path / "lora", target_modules=["v_proj"])
+    options = {"format": "hf", "quant": quant, "lora": tmp_path / "lora"}
+    right = verification_of(convert_locally(source.folder, tmp_path / "right", **options))
+    assert max(piece.graph_error for piece in right.pieces) < 1e-4
+    evaluate = LowRankSum.evaluate
+    monkeypatch.setattr(
+        LowRankSum, "evaluate", lambda s, read: evaluate(replace(s, factor=1.1 * s.factor), read)
+    )
+    wrong = verification_of(convert_locally(source.folder, tmp_path / "wrong", **options))
+    assert not wrong.passed
+    assert wrong.pieces[1].graph_error > wrong.tolerances.graph_error

@@ -1,80 +1,41 @@
-"""Forward passes of a source that share no model code with the blocks, families or graphs."""
+"""A source's forward pass, with an adapter and quantised matrices worked out a second time.
 
-import os
-from importlib.util import find_spec
-from typing import Any
+It shares no arithmetic with the conversion, and no model code with the blocks or the graphs.
+"""
 
-import numpy as np
+from __future__ import annotations
 
-from shardwright.errors import InputError
-from shardwright.sources import Source, open_adapter, open_source, read_array
-from shardwright.storage import locate
-from shardwright.tensors import Array, Reader
-from shardwright.verification.references.contract import Arrays, Reference
-from shardwright.verification.references.dequantized import DequantizedArrays
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-__all__ = ["Reference", "open_references", "reference_logits", "reference_name"]
+from shardwright.forward import require_transformers
+from shardwright.sources import Source, read_array
+from shardwright.tensors import Reader
+from shardwright.verification.references.dequantized import dequantized
 
-JAX, TORCH, TRANSFORMERS = "jax", "torch", "transformers"
-WRITTEN_HERE = {"grok1": JAX, "phi3small": TORCH, "fastertransformer_gpt": TORCH}
-
-
-def _model_type(source: Source) -> str:
-    return str(source.config["model_type"]).lower()
+if TYPE_CHECKING:
+    from shardwright.forward.network import Network
 
 
-def reference_name(source: Source) -> str:
-    """The package that runs the source's reference. Refuses if it is not installed."""
-    package = WRITTEN_HERE.get(_model_type(source), TRANSFORMERS)
-    extra = JAX if package == JAX else TORCH
-    for needed in (extra, package):
-        if find_spec(needed) is None:
-            raise InputError(
-                f"verifying this model needs {needed}: run pip install '.[{extra}]' "
-                "in a checkout of Shardwright"
-            )
-    return package
-
-
-def open_references(
+def reference_network(
     source: Source, adapter: Source | None = None, read: Reader = read_array
-) -> list[Reference]:
-    """The encoder's, if the source has one that is converted, and then the decoder's."""
-    reference_name(source)
-    arrays, adapter_arrays = (
-        DequantizedArrays(source, read),
-        Arrays(adapter, read) if adapter else None,
-    )
-    match _model_type(source):
-        case "grok1":
-            from shardwright.verification.references.grok1 import Grok1
+) -> Network:
+    """Reads no weight, and refuses a model that cannot be run. `source.adapted` is not used."""
+    require_transformers("verification")
+    from shardwright.forward.opening import VISION_DECODER, source_network
+    from shardwright.verification.references.adapted import AdaptedParameters
+    from shardwright.verification.references.peft_adapter import Adapter
 
-            return [Grok1(arrays)]
-        case "phi3small":
-            from shardwright.verification.references.phi3small import Phi3Small
-
-            return [Phi3Small(arrays, adapter_arrays)]
-        case "fastertransformer_gpt":
-            from shardwright.verification.references.fastertransformer import FasterTransformerGpt
-
-            return [FasterTransformerGpt(arrays)]
-    from shardwright.verification.references.transformers_models import transformers_stacks
-
-    return transformers_stacks(arrays, adapter_arrays)
-
-
-def reference_logits(
-    source: str | os.PathLike[str],
-    input_ids: Any,
-    encoder_input_ids: Any = None,
-    encoder_states: Any = None,
-    *,
-    overrides: dict[str, Any] | None = None,
-    lora: str | os.PathLike[str] | None = None,
-) -> Array:
-    """The source's own logits: float32 `[batch, tokens, vocab]`."""
-    adapter = open_adapter(locate(lora)) if lora else None
-    stacks = open_references(open_source(locate(source), overrides), adapter)
-    if encoder_input_ids is not None:
-        encoder_states = stacks[0].forward(np.asarray(encoder_input_ids))
-    return stacks[-1].forward(np.asarray(input_ids), encoder_states)
+    source = dequantized(replace(source, adapted={}))
+    if adapter is None:
+        return source_network(source, read=read)
+    config = deepcopy(source.config)
+    is_nested = isinstance(config.get("decoder"), dict)
+    peft = Adapter(adapter, read, VISION_DECODER if is_nested else "")
+    decoder = config["decoder"] if is_nested else config.get("text_config") or config
+    if "vocab_size" in decoder:
+        decoder["vocab_size"] = peft.vocab_size(decoder["vocab_size"])
+    adapt = partial(AdaptedParameters, adapter=peft)
+    return source_network(replace(source, config=config), read=read, adapt=adapt)

@@ -6,10 +6,12 @@ import re
 import torch
 from torch import Tensor
 
-from shardwright.verification.references.contract import Arrays
-from shardwright.verification.references.torch_math import tensor
+from shardwright.forward.lazy import tensor_of
+from shardwright.sources import Source
+from shardwright.tensors import Reader
 
 TOKEN_TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|wte|lm_head)\.weight")
+CONTAINERS = re.compile(r"(?<![^.])(model|transformer|language_model|backbone)\.")
 ADDITIONS = re.compile(r"(?<![^.])(_orig_mod|module|_\w+_wrapped_module|token_adapter)\.")
 ADAPTER_NAME = re.compile(
     r"(\.lora_\w+|\.trainable_tokens_delta|\.modules_to_save(?=\.[^.]+\.))\.(?!weight$|bias$)[^.]+"
@@ -17,21 +19,22 @@ ADAPTER_NAME = re.compile(
 ROWS = ".trainable_tokens_delta"
 
 
-def spellings(name: str, root: str) -> list[str]:
-    """A model that was saved without its head lacks the first part of each name."""
-    names = (name, name.replace(".mlp.", ".block_sparse_moe."))
-    return [root + spelled for n in names for spelled in (n, n.partition(".")[2])]
+def _plain(name: str) -> str:
+    """The modules that only hold the decoder vary with the class that was trained."""
+    return CONTAINERS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
 
 
 class Adapter:
     """Its methods take names as transformers has them, and return what PEFT would compute with."""
 
-    def __init__(self, arrays: Arrays, root: str) -> None:
-        self._arrays, self._root, self._config = arrays, root, arrays.source.config
+    def __init__(self, adapter: Source, read: Reader, root: str) -> None:
+        """`root` is what the adapter's names have before the model's own."""
+        self._tensors, self._read, self._root = adapter.tensors, read, root
+        self._config = adapter.config
         self._keys: dict[str, str] = {}
         self._shared: list[str] = []
         copies = tuple(self._config.get("modules_to_save") or ())
-        for key in arrays.source.tensors:
+        for key in adapter.tensors:
             name = ADDITIONS.sub("", key).replace("base_model.model.", "")
             name = ADAPTER_NAME.sub(r"\1", name).replace("_vector.weight", "_vector")
             is_copy = ".modules_to_save." in name or name.removesuffix(".weight").endswith(copies)
@@ -44,21 +47,26 @@ class Adapter:
             if TOKEN_TABLE.fullmatch(name) and not is_copy:
                 self._shared.append(key)
         self._rows = [name.removesuffix(ROWS) for name in self._keys if name.endswith(ROWS)]
+        self._by_plain = {_plain(name): name for name in self._keys}
+        tables = (
+            re.sub(r"\.(base_layer\.)*(lora_|trainable_).*", ".weight", n) for n in self._keys
+        )
+        self.changes_tables = any(map(TOKEN_TABLE.fullmatch, tables))
 
     def find(self, name: str) -> str | None:
-        return next((n for n in spellings(name, self._root) if n in self._keys), None)
+        return self._by_plain.get(_plain(self._root + name))
 
     def vocab_size(self, stored: int) -> int:
         tables = [key for name, key in self._keys.items() if TOKEN_TABLE.fullmatch(name)]
-        rows = self._arrays.shape(tables[0])[0] if tables else stored
+        rows = self._tensors[tables[0]].shape[0] if tables else stored
         return max([rows, *(max(self._indices(module)) + 1 for module in self._rows)])
 
-    def saved(self, name: str) -> Tensor | None:
+    def saved(self, name: str, expert: int | None = None) -> Tensor | None:
         found = self.find(name)
-        return tensor(self._arrays, self._keys[found]) if found else None
+        return self._tensor(self._keys[found], expert) if found else None
 
     def shared_table(self) -> Tensor | None:
-        return tensor(self._arrays, self._shared[0]) if self._shared else None
+        return self._tensor(self._shared[0]) if self._shared else None
 
     def on_tokens(self, module: str, base: Tensor, is_tied: bool) -> Tensor:
         own = self.find(module + ROWS)
@@ -68,14 +76,14 @@ class Adapter:
             return base
         indices = self._indices(trained)
         table = torch.nn.functional.pad(base, (0, 0, 0, max(max(indices) + 1 - len(base), 0)))
-        rows = tensor(self._arrays, self._keys[trained + ROWS])
+        rows = self._tensor(self._keys[trained + ROWS])
         return table.index_copy(0, torch.tensor(indices), rows)
 
     def on_bias(self, module: str, base: Tensor) -> Tensor:
         change, a = self.saved(f"{module}.lora_B.bias"), self.find(f"{module}.lora_A.weight")
         if change is None or a is None:
             return base
-        rank = self._arrays.shape(self._keys[a])[0]
+        rank = self._tensors[self._keys[a]].shape[0]
         return base + change * self._scale(a.removesuffix(".lora_A.weight"), rank)
 
     def on_weight(self, module: str, base: Tensor, is_transposed: bool) -> Tensor:
@@ -92,34 +100,44 @@ class Adapter:
             return (merged.T if transposes else merged).float().contiguous()
         return base
 
-    def on_parameter(
-        self, module: str, part: str, base: Tensor, shapes: dict[str, tuple[int, ...]]
-    ) -> Tensor:
-        """`shapes` has the module's parameters in order. PEFT wraps it once for each target."""
-        targets = [name for name in shapes if self._is_parameter(f"{self._root}{module}.{name}")]
+    def parameter_change(
+        self,
+        name: str,
+        shapes: dict[str, tuple[int, ...]],
+        rows: slice | int = slice(None),
+        is_inputs_first: bool = False,
+    ) -> Tensor | int:
+        """What is added to some rows of a bare parameter, or to one expert's part of it.
+
+        `shapes` has its module's parameters in order. PEFT wraps the module once for each target.
+        """
+        module, _, part = name.rpartition(".")
+        targets = [own for own in shapes if self._is_parameter(f"{self._root}{module}.{own}")]
         wrappers = {n: module + ".base_layer" * depth for depth, n in enumerate(targets[::-1])}
         factors = {
-            name: (a, b)
-            for name, wrapper in wrappers.items()
-            for a, b in [[self.saved(f"{wrapper}.lora_{side}.weight") for side in "AB"]]
-            if a is not None and b is not None
+            own: [self._keys[found] for found in pair if found]
+            for own, wrapper in wrappers.items()
+            if all(pair := [self.find(f"{wrapper}.lora_{side}.weight") for side in "AB"])
         }
         if part not in factors:
-            return base
-        a, b = factors[part]
-        count = len(base) if base.ndim == 3 else 1
-        scale = self._scale(f"{self._root}{module}.{part}", len(a) // count)
-        if base.ndim == 2:
-            return (base + b.double() @ a.double() * scale).float()
+            return 0
+        a, b = map(self._tensor, factors[part])
+        count = shapes[part][0] if isinstance(rows, int) else 1
+        scale = self._scale(self._root + name, len(a) // count)
+        if isinstance(rows, slice):
+            return b[rows].double() @ a.double() * scale
         # Up to 0.19.0, A ran along the outputs of experts that are `[experts, out, in]`.
-        oblong = [name for name in factors if len(set(shapes[name][1:])) == 2]
         is_old = self._config.get("peft_version") in ("0.18.0", "0.18.1", "0.19.0")
-        if oblong:
-            is_old = factors[oblong[0]][0].shape[1] == shapes[oblong[0]][1]
-        for expert, rows in enumerate(a.chunk(count)):
-            delta = b.unflatten(1, (-1, count))[..., expert].double() @ rows.double() * scale
-            base[expert] += delta.T if is_old else delta
-        return base
+        is_turned = is_old or is_inputs_first
+        if oblong := next((own for own in factors if len(set(shapes[own][1:])) == 2), None):
+            is_turned = self._tensors[factors[oblong][0]].shape[1] == shapes[oblong][1]
+        left, right = b.unflatten(1, (-1, count))[..., rows], a.chunk(count)[rows]
+        change = left.double() @ right.double() * scale
+        return change.T if is_turned else change
+
+    def _tensor(self, key: str, expert: int | None = None) -> Tensor:
+        view = self._tensors[key].view()
+        return tensor_of(view if expert is None else view.select(expert), self._read)
 
     def _is_parameter(self, name: str) -> bool:
         targets = self._config.get("target_parameters") or ()

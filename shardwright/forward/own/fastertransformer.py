@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwright.tensors import Array
-from shardwright.verification.references.contract import Arrays, Reference
-from shardwright.verification.references.torch_math import (
-    causal_attention,
-    rotated,
-    tensor,
-)
+from shardwright.forward.own.network import OwnNetwork, Settings, rotated
 
 # FasterTransformer has only the tanh form of GELU, whatever the file calls it.
 _GELU = partial(functional.gelu, approximate="tanh")
@@ -30,23 +24,20 @@ def _alibi_slopes(heads: int) -> list[float]:
     return slopes if power == heads else slopes + _alibi_slopes(2 * power)[::2][: heads - power]
 
 
-class FasterTransformerGpt(Reference):
+class FasterTransformerGpt(OwnNetwork):
     """Matrices are `[in, out]`."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays, self._config = arrays, arrays.source.config
-        self._positions = self._config["position_embedding_type"]
-        self.depth = self._config["num_hidden_layers"]
+    @staticmethod
+    def ties(config: Settings) -> dict[str, str]:
+        return {"model.lm_head.weight": "model.wte"} if config["tie_word_embeddings"] else {}
 
-    def embedding(self, ids: Array) -> Array:
-        states = self._arrays["model.wte"][ids]
-        if self._positions == "learned_absolute":
-            states += self._arrays["model.wpe"][: ids.shape[1]]
-        return states
+    def _embedding(self, ids: Tensor) -> Tensor:
+        x = functional.embedding(ids, self._table("model.wte"))
+        if self._config["position_embedding_type"] == "learned_absolute":
+            x += self._tensor("model.wpe")[: ids.shape[1]]
+        return x
 
-    def layer(
-        self, index: int, ids: Array, states: Array, encoder_states: Array | None = None
-    ) -> Array:
+    def _layer(self, index: int, x: Tensor, ids: Tensor) -> Tensor:
         at = f"model.layers.{index}"
 
         def residual(
@@ -55,43 +46,40 @@ class FasterTransformerGpt(Reference):
             is_pre_norm = self._config["do_layer_norm_before"]
             given = self._norm(f"{at}.{norm}", x) if is_pre_norm else x
             for rank in range(self._config["tensor_parallelism"]):
-                weight = tensor(self._arrays, f"{at}.{output}.weight.{rank}")
-                x = x + inner(index, rank, given) @ weight
-            x = self._biased(f"{at}.{output}.bias", x)
+                name = f"{at}.{output}.weight.{rank}"
+                x = x + self._product(name, inner(index, rank, given), self._tensor(name))
+            if (bias := self._bias(f"{at}.{output}.bias")) is not None:
+                x = x + bias
             return x if is_pre_norm else self._norm(f"{at}.{norm}", x)
 
-        x = residual(torch.tensor(states), "input_layernorm", self._attended, "attention.dense")
-        return residual(x, "post_attention_layernorm", self._activated, "mlp.dense_4h_to_h").numpy()
+        x = residual(x, "input_layernorm", self._attended, "attention.dense")
+        return residual(x, "post_attention_layernorm", self._activated, "mlp.dense_4h_to_h")
 
-    def ending(self, states: Array) -> Array:
-        x = torch.tensor(states)
+    def _ending(self, x: Tensor) -> Tensor:
         if self._config["do_layer_norm_before"]:
             x = self._norm("model.final_layernorm", x)
-        head = "model.wte" if self._config["tie_word_embeddings"] else "model.lm_head.weight"
-        return (x @ tensor(self._arrays, head).T).numpy()
+        return functional.linear(x, self._table("model.lm_head.weight"))
 
     def _attended(self, index: int, rank: int, x: Tensor) -> Tensor:
-        config = self._config
+        config, positions = self._config, self._config["position_embedding_type"]
         size, all_heads = config["head_dim"], config["num_attention_heads"]
         heads = all_heads // config["tensor_parallelism"]
         kv_heads = 1 if config["multi_query_mode"] else heads
         fused = self._column(f"model.layers.{index}.attention.query_key_value", rank, x)
         q, k, v = fused.unflatten(-1, (-1, size)).split([heads, kv_heads, kv_heads], 2)
-        if self._positions.startswith("rope"):
+        if positions.startswith("rope"):
             width = int(size * config["rotary_pct"])
             frequencies = config["rotary_base"] ** -(torch.arange(0, width, 2).double() / width)
-            q, k = (
-                rotated(u, frequencies, adjacent=self._positions == "rope_gptj") for u in (q, k)
-            )
+            q, k = (rotated(u, frequencies, adjacent=positions == "rope_gptj") for u in (q, k))
         scale = size**-0.5 if config["scale_attn_weights"] else 1.0
         if config["scale_attn_by_inverse_layer_idx"]:
             scale /= index + 1
-        slopes = _alibi_slopes(all_heads) if self._positions == "alibi" else [0.0] * all_heads
+        slopes = _alibi_slopes(all_heads) if positions == "alibi" else [0.0] * all_heads
 
-        def bias(head: int, queries: Tensor, keys: Tensor) -> Tensor:
-            return (keys - queries) * slopes[rank * heads + head]
+        def scores(products: Tensor, head: int, queries: Tensor, keys: Tensor) -> Tensor:
+            return products * scale + (keys - queries) * slopes[rank * heads + head]
 
-        return causal_attention(q, k, v, scale, bias)
+        return self._attend(q, k, v, scores)
 
     def _activated(self, index: int, rank: int, x: Tensor) -> Tensor:
         module, name = (
@@ -104,14 +92,14 @@ class FasterTransformerGpt(Reference):
         return activated
 
     def _column(self, module: str, rank: int, x: Tensor) -> Tensor:
-        product = x @ tensor(self._arrays, f"{module}.weight.{rank}")
-        return self._biased(f"{module}.bias.{rank}", product)
+        name = f"{module}.weight.{rank}"
+        return self._product(name, x, self._tensor(name), self._bias(f"{module}.bias.{rank}"))
 
-    def _biased(self, name: str, x: Tensor) -> Tensor:
-        has_bias = self._config["bias"] and name in self._arrays
-        return x + tensor(self._arrays, name) if has_bias else x
+    def _bias(self, name: str) -> Tensor | None:
+        has_bias = self._config["bias"] and name in self.parameters.shapes
+        return self._tensor(name) if has_bias else None
 
     def _norm(self, module: str, x: Tensor) -> Tensor:
-        gain = tensor(self._arrays, f"{module}.weight")
-        x = functional.layer_norm(x, gain.shape, gain, eps=self._config["layer_norm_epsilon"])
-        return x + tensor(self._arrays, f"{module}.bias") if f"{module}.bias" in self._arrays else x
+        gain, name = self._tensor(f"{module}.weight"), f"{module}.bias"
+        bias = self._tensor(name) if name in self.parameters.shapes else None
+        return functional.layer_norm(x, gain.shape, gain, bias, self._config["layer_norm_epsilon"])

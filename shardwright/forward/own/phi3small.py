@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwright.tensors import Array
-from shardwright.verification.references.contract import Arrays, Reference
-from shardwright.verification.references.hub_weights import Parameters
-from shardwright.verification.references.torch_math import causal_attention, rotated
+from shardwright.forward.network import Tap
+from shardwright.forward.own.network import OwnNetwork, Settings, rotated
+from shardwright.forward.parameters import Parameters
 
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DEFAULTS: dict[str, Any] = {
     "layer_norm_epsilon": 1e-5,
     "rope_embedding_base": 1e6,
@@ -31,40 +30,37 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-class Phi3Small(Reference):
+class Phi3Small(OwnNetwork):
     """A setting that is null turns its feature off; one that is absent takes the default."""
 
-    def __init__(self, arrays: Arrays, adapter: Arrays | None) -> None:
-        self._tensor = Parameters(arrays, adapter).adapted
-        self._config = DEFAULTS | arrays.source.config
-        self._heads = self._config["num_attention_heads"]
-        self._size = self._config["hidden_size"] // self._heads
-        self.depth = self._config["num_hidden_layers"]
+    def __init__(self, config: Settings, parameters: Parameters, tap: Tap, device: str) -> None:
+        super().__init__(DEFAULTS | dict(config), parameters, tap, device)
+        self._heads = config["num_attention_heads"]
+        self._size = config["hidden_size"] // self._heads
 
-    def embedding(self, ids: Array) -> Array:
-        table = self._tensor("model.embed_tokens.weight").numpy()
-        return table[ids] * np.float32(self._config["mup_embedding_multiplier"] or 1)
+    @staticmethod
+    def ties(config: Settings) -> dict[str, str]:
+        return {HEAD: TABLE} if config.get("tie_word_embeddings", True) else {}
 
-    def layer(
-        self, index: int, ids: Array, states: Array, encoder_states: Array | None = None
-    ) -> Array:
-        at, x = f"model.layers.{index}", torch.tensor(states)
+    def _embedding(self, ids: Tensor) -> Tensor:
+        rows = functional.embedding(ids, self._table(TABLE))
+        return rows * (self._config["mup_embedding_multiplier"] or 1)
+
+    def _layer(self, index: int, x: Tensor, ids: Tensor) -> Tensor:
+        at = f"model.layers.{index}"
         x = x + self._attention(index, f"{at}.self_attn", self._norm(f"{at}.input_layernorm", x))
         inner = self._linear(f"{at}.mlp.up_proj", self._norm(f"{at}.post_attention_layernorm", x))
         limit = self._config["gegelu_limit"] or math.inf
         a, b = inner[..., 0::2].clamp(max=limit), inner[..., 1::2].clamp(-limit, limit)
         activated = a * torch.sigmoid(1.702 * a) * (b + 1)
-        return (x + self._linear(f"{at}.mlp.down_proj", activated)).numpy()
+        return x + self._linear(f"{at}.mlp.down_proj", activated)
 
-    def ending(self, states: Array) -> Array:
-        x = self._norm("model.final_layernorm", torch.tensor(states))
-        head = self._tensor("lm_head.weight")
-        logits = x @ head.T / (self._config["mup_width_multiplier"] or 1)
-        dummies = [
-            token for token in self._config["dummy_token_indices"] or () if token < len(head)
-        ]
+    def _ending(self, x: Tensor) -> Tensor:
+        logits = functional.linear(self._norm("model.final_layernorm", x), self._table(HEAD))
+        logits /= self._config["mup_width_multiplier"] or 1
+        dummies = [n for n in self._config["dummy_token_indices"] or () if n < logits.shape[-1]]
         logits[..., dummies] = torch.finfo(torch.float32).min
-        return logits.numpy()
+        return logits
 
     def _attention(self, index: int, at: str, x: Tensor) -> Tensor:
         config, size = self._config, self._size
@@ -74,13 +70,13 @@ class Phi3Small(Reference):
         rotation = self._rotation(x.shape[1])
         scale = config["mup_attn_multiplier"] / size if config["mup_use_scaling"] else size**-0.5
         every = config["dense_attention_every_n_layers"]
-        bias = self._dense if every and (index + 1) % every == 0 else self._block_sparse
-        mixed = causal_attention(rotated(q, *rotation), rotated(k, *rotation), v, scale, bias)
-        return self._linear(f"{at}.dense", mixed)
+        is_dense = every and (index + 1) % every == 0
 
-    @staticmethod
-    def _dense(head: int, queries: Tensor, keys: Tensor) -> Tensor:
-        return torch.zeros(())
+        def scores(products: Tensor, *places: Any) -> Tensor:
+            return products * scale + (0 if is_dense else self._block_sparse(*places))
+
+        mixed = self._attend(rotated(q, *rotation), rotated(k, *rotation), v, scores)
+        return self._linear(f"{at}.dense", mixed)
 
     def _block_sparse(self, head: int, queries: Tensor, keys: Tensor) -> Tensor:
         config = self._config
@@ -106,7 +102,8 @@ class Phi3Small(Reference):
         return long, scaling.get("long_mscale") or usual
 
     def _linear(self, module: str, x: Tensor) -> Tensor:
-        return functional.linear(x, *self._weight_and_bias(module))
+        weight, bias = self._weight_and_bias(module)
+        return self._product(f"{module}.weight", x, weight.T, bias)
 
     def _norm(self, module: str, x: Tensor) -> Tensor:
         epsilon = self._config["layer_norm_epsilon"]
