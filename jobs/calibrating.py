@@ -1,14 +1,11 @@
 """The calibrate step: one actor measures layer after layer, and a pool fits scales to each."""
 
-from importlib.util import find_spec
-
 import ray
 
 from shardwright.actors.calibrator import FittingActor, MeasuringActor
-from shardwright.blocks import parameters
 from shardwright.calibration.batches import token_batches
 from shardwright.calibration.stored import Shelf
-from shardwright.errors import InputError
+from shardwright.forward import require_transformers
 from shardwright.jobs import cluster
 from shardwright.jobs.demand import Demand
 from shardwright.jobs.pool import Pool
@@ -27,8 +24,9 @@ def calibrate(store: Store, blueprint: Blueprint, options: Options) -> Blueprint
     if blueprint.calibration is None:
         return blueprint
     shelf = Shelf(store.location, blueprint.calibration)
-    weights = (parameter.weight for parameter in parameters(blueprint.calibration.model))
-    locations = (store.location, *{v.tensor.location for w in weights for v in w.views()})
+    source = blueprint.calibration.source
+    adapters = {view.tensor.location for value in source.adapted.values() for view in value.views()}
+    locations = (store.location, *{source.location, *adapters})
     if unfitted := shelf.unfitted_layers():
         if unmeasured := shelf.unmeasured_layers():
             _measure(shelf, unmeasured, locations, options)
@@ -43,10 +41,8 @@ def calibrate(store: Store, blueprint: Blueprint, options: Options) -> Blueprint
 def _measure(
     shelf: Shelf, layers: list[int], locations: tuple[Location, ...], options: Options
 ) -> None:
-    if options.address is None and find_spec("torch") is None:
-        raise InputError(
-            "calibration needs torch: run pip install '.[torch]' in a checkout of Shardwright"
-        )
+    if options.address is None:
+        require_transformers("calibration")
     batches, memory_bytes = token_batches(shelf.calibration), shelf.calibration.measuring_bytes
     log.info(f"calibrating on {sum(ids.size for ids in batches):,} tokens")
     on_gpu = options.device == "cuda" or (options.device == "auto" and bool(cluster.gpu_types()))

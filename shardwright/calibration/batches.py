@@ -10,11 +10,8 @@ from shardwright.tensors import Array
 
 def token_batches(calibration: Calibration) -> list[Array]:
     """Each is `[rows, tokens]`."""
-    stack, tokenizer = (
-        calibration.model.decoder,
-        partial(Tokenizer.of_files, *calibration.tokenizer),
-    )
+    model, tokenizer = calibration.outline, partial(Tokenizer.of_files, *calibration.tokenizer)
     sequences = sample_ids(
-        calibration.samples, tokenizer, calibration.tokens, stack.vocab_size, "--calibration"
+        calibration.samples, tokenizer, calibration.tokens, model.vocab_size, "--calibration"
     )
-    return batched(sequences, min(SEQUENCE_TOKENS, stack.max_positions), BATCH_TOKENS)
+    return batched(sequences, min(SEQUENCE_TOKENS, model.max_positions), BATCH_TOKENS)

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from shardwright.errors import JobError
 from shardwright.planning.calibration import Calibration
-from shardwright.quantization.statistics import Statistics
+from shardwright.quantization.statistics import Measured
 from shardwright.sources import read_array
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.storage import Location, Store, WriteConflictError, open_store
@@ -33,21 +33,21 @@ class Shelf:
     def unmeasured_layers(self) -> list[int]:
         return self._missing(self.calibration.statistics_folder)
 
-    def keep_statistics(self, index: int, statistics: Statistics) -> None:
-        self._keep(_name(self.calibration.statistics_folder, index), statistics.tensors())
+    def keep_statistics(self, index: int, measured: Measured) -> None:
+        self._keep(_name(self.calibration.statistics_folder, index), measured.tensors())
 
     def fit(self, index: int) -> list[str]:
-        """Stores the layer's scales. Returns the paths of its experts that saw too few tokens."""
+        """Stores the layer's scales. Returns the names of its experts that saw too few tokens."""
         name, store = _name(self.calibration.statistics_folder, index), self.store
         if (file := store.stat(name)) is None:
             raise JobError(f"{store.url_of(name)} was removed while the job ran")
         try:
-            statistics = Statistics.from_tensors(safetensors.numpy.load(store.read(file)))
+            measured = Measured.from_tensors(safetensors.numpy.load(store.read(file)))
         except (safetensors.SafetensorError, KeyError):
             raise JobError(f"{store.url_of(name)} is damaged; remove it and run again") from None
-        fitted = self.calibration.fit(index, statistics, read_array)
+        fitted = self.calibration.fit(index, measured, read_array)
         self._keep(_name(self.calibration.scales_folder, index), fitted)
-        return statistics.rare_experts(self.calibration.model.decoder.layers[index])
+        return self.calibration.rare_experts(index, measured, read_array)
 
     def scales(self) -> dict[str, StoredTensor]:
         """Only headers are read: each converting actor fetches the values that it needs."""
@@ -55,16 +55,12 @@ class Shelf:
             raise JobError("calibration's files were removed while the job ran; run it again")
         store, folder = self.store, self.calibration.scales_folder
         files = store.list_files(folder)
-        own = [files[_name(folder, index)] for index in self._layers]
+        own = [files[_name(folder, index)] for index in self.calibration.layers]
         return {tensor.name: tensor for tensor in index_safetensors(store, own)}
-
-    @property
-    def _layers(self) -> range:
-        return range(len(self.calibration.model.decoder.layers))
 
     def _missing(self, folder: str) -> list[int]:
         files = self.store.list_files(folder)
-        return [index for index in self._layers if _name(folder, index) not in files]
+        return [index for index in self.calibration.layers if _name(folder, index) not in files]
 
     def _keep(self, name: str, tensors: Mapping[str, Array]) -> None:
         arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in tensors.items()}

@@ -66,6 +66,9 @@ class Network(ABC):
 class Pass:
     """One batch on its way through a model. Several can wait at a layer that is loaded once."""
 
+    given: tuple[Any, ...]
+    named: dict[str, Any]
+    """The arguments of the layer that it waits at."""
     logits: Tensor
     """Set once the last layer has been passed."""
 

@@ -40,8 +40,8 @@ class Blueprint:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     calibration: Calibration | None = None
     """If so, `output` has every shape, but can be converted only after `with_scales`."""
-    fitted_output: Callable[[Model], Output] | None = None
-    """The output, given the calibration's fitted model."""
+    fitted_output: Callable[[Any], Output] | None = None
+    """The output, given what the calibration's `fitted` returns."""
     in_floats: dict[str, str] = field(default_factory=dict)
     """The matrices that a quantised folder leaves in floating point unasked, and why."""
 
@@ -53,7 +53,7 @@ class Blueprint:
         """`scales` are what the calibration has fitted."""
         assert self.calibration
         assert self.fitted_output
-        output = self.fitted_output(self.calibration.fitted_model(scales))
+        output = self.fitted_output(self.calibration.fitted(scales))
         return replace(self, output=output, calibration=None)
 
     def manifest(self, checkpoint: Checkpoint, options: Options) -> Manifest:

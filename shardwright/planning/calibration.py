@@ -1,72 +1,205 @@
-"""What calibration has to find out for a recipe, and how its results reach the model."""
+"""What calibration has to find out, and how its results reach blocks or a table of weights."""
 
-from collections.abc import Mapping
+import re
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
-from shardwright.blocks import Layer, Linear, Model, Norm, Parameter, map_parameters, parameters
+import numpy as np
+
+from shardwright.binding import Config
+from shardwright.binding.table import decoder_config
+from shardwright.blocks import (
+    Layer,
+    Linear,
+    Model,
+    Norm,
+    Outline,
+    Parameter,
+    map_parameters,
+    parameters,
+)
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.quantization import Fitted, projections
 from shardwright.quantization.kv_cache import fit_cache
-from shardwright.quantization.statistics import Statistics
+from shardwright.quantization.statistics import (
+    EXPERT_NUMBER,
+    LEAST_EXPERT_TOKENS,
+    LEAST_PEAK,
+    Measured,
+    Statistics,
+    column_peaks,
+)
+from shardwright.sources import Source
 from shardwright.sources.samples import Sample
 from shardwright.sources.side_files import Copies
-from shardwright.tensors import Reader, Stacked, StoredTensor
+from shardwright.tensors import Array, Reader, Stacked, StoredTensor
 from shardwright.tensors.notes import matrices, noted
-from shardwright.tensors.scales import CACHE_SCALE
+from shardwright.tensors.quant import LARGEST, WHOLE, Grid
+from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
+from shardwright.tensors.weight import Weight
 
-REVISION = 2
+REVISION = 3
 """Raise this whenever a fix changes the statistics."""
 SEQUENCE_TOKENS = 512
 BATCH_TOKENS = 2048
+BATCHES_TOGETHER = 8
+"""So many batches go through a layer side by side, and share each read of an expert."""
 LIBRARY_BYTES = 1 << 30
+PACKED = re.compile(r"\.(qweight|weight_packed)$")
+
+Scales = Mapping[str, StoredTensor]
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """`model` is whole and unpadded. `scales_id` stands for what is fitted to the statistics."""
+@dataclass(frozen=True, kw_only=True)
+class Calibration(ABC):
+    """`id` stands for the statistics, and `scales_id` for what is fitted to them."""
 
-    model: Model
-    recipe: Recipe
+    id: str
+    scales_id: str
+    source: Source
+    outline: Outline
     samples: tuple[Sample, ...]
     tokens: int
     tokenizer: Copies
-    scales_id: str
+
+    @abstractmethod
+    def fit(self, index: int, measured: Measured, read: Reader) -> Mapping[str, Array]:
+        """The scales of that layer."""
+
+    @abstractmethod
+    def fitted(self, scales: Scales) -> Any:
+        """The weights, with what `fit` gave for every layer."""
+
+    @abstractmethod
+    def rare_experts(self, index: int, measured: Measured, read: Reader) -> list[str]:
+        """Those of that layer that saw too few tokens."""
+
+    @abstractmethod
+    def _matrices(self) -> Iterator[tuple[int, tuple[int, ...], bool]]:
+        """The layer and the shape of each, and whether it is an expert's."""
+
+    @property
+    def layers(self) -> range:
+        return range(self.outline.layers["decoder"])
 
     @property
     def statistics_folder(self) -> str:
-        return f"calibration/{self.recipe.calibration}/statistics"
+        return f"calibration/{self.id}/statistics"
 
     @property
     def scales_folder(self) -> str:
-        return f"calibration/{self.recipe.calibration}/scales/{self.scales_id}"
+        return f"calibration/{self.id}/scales/{self.scales_id}"
 
     @property
     def measuring_bytes(self) -> int:
-        """The largest piece in float32 and as it is read, and every token's hidden state."""
-        stack = self.model.decoder
-        pieces = (stack.embedding, *stack.layers)
-        largest = max(sum(prod(p.weight.shape) for p in parameters(piece)) for piece in pieces)
-        in_flight = BATCH_TOKENS * 8 * max(stack.hidden_size, stack.layers[0].mlp.width)
-        return LIBRARY_BYTES + 6 * largest + 4 * (self.tokens * stack.hidden_size + in_flight)
+        """A layer with one of its experts, every token's state, and what a batch makes of it."""
+        floats, side, largest, expert = Counter[int](), 0, 0, 0
+        for layer, shape, is_expert in self._matrices():
+            # An expert that is not held leaves only its statistics, which are in float64.
+            floats[layer] += 8 * shape[-1] if is_expert else prod(shape)
+            side, largest = max(side, *shape), max(largest, prod(shape))
+            expert = max(expert, prod(shape) * is_expert)
+        config = decoder_config(Config(self.source.config))
+        state = self.outline.hidden_size * config.count("hc_mult", 1)
+        state += len(self.layers) * (config.values.get("hidden_size_per_layer_input") or 0)
+        scores = 3 * config.count("num_attention_heads", 64) * SEQUENCE_TOKENS
+        waiting = min(self.tokens, BATCHES_TOGETHER * BATCH_TOKENS) * 4 * state if expert else 0
+        activations = 3 * self.tokens * state + waiting + BATCH_TOKENS * max(5 * side, scores)
+        return LIBRARY_BYTES + 4 * (max(floats.values()) + largest + 6 * expert + activations)
 
     @property
     def fitting_bytes(self) -> int:
-        linears = projections(self.model.decoder.layers)
-        return LIBRARY_BYTES // 2 + 8 * max(x.outputs * x.inputs for x in linears)
+        return LIBRARY_BYTES // 2 + 8 * max(prod(shape) for _, shape, _ in self._matrices())
 
-    def fit(self, index: int, statistics: Statistics, read: Reader) -> Fitted:
+
+@dataclass(frozen=True, kw_only=True)
+class TableCalibration(Calibration):
+    """Static scales for the matrices of a table whose `quant` calls for them."""
+
+    table: tuple[Weight, ...]
+
+    def fit(self, index: int, measured: Measured, read: Reader) -> Mapping[str, Array]:
+        """A fused group shares its scales, and all of a layer's experts that of their inputs."""
+        weights = [weight for weight in self.table if weight.layer == index and is_static(weight)]
+        readers: dict[str, list[str]] = defaultdict(list)
+        peaks: dict[str, float] = defaultdict(float)
+        for weight in weights:
+            readers[EXPERT_NUMBER.sub("", weight.group)].append(weight.name)
+            if weight.quant and weight.quant.weights.block == (WHOLE, WHOLE):
+                peak = column_peaks(weight.value, read).max()
+                peaks[weight.group] = np.maximum(peaks[weight.group], peak)
+        inputs = {group: measured.input_peak(names) for group, names in readers.items()}
+        fitted = {}
+        for weight in weights:
+            assert weight.quant
+            assert weight.quant.inputs
+            peak = inputs[EXPERT_NUMBER.sub("", weight.group)]
+            fitted[f"{weight.name}.{INPUT_SCALE.name}"] = _scale(peak, weight.quant.inputs)
+            if weight.group in peaks:
+                scale = _scale(peaks[weight.group], weight.quant.weights)
+                fitted[f"{weight.name}.{TENSOR_SCALE.name}"] = scale
+        return fitted
+
+    def fitted(self, scales: Scales) -> list[Weight]:
+        def with_scales(weight: Weight) -> Weight:
+            names = {note: f"{weight.name}.{note.name}" for note in (INPUT_SCALE, TENSOR_SCALE)}
+            notes = {note: scales[name].view() for note, name in names.items() if name in scales}
+            return replace(weight, value=noted(weight.value, notes))
+
+        return list(map(with_scales, self.table))
+
+    def rare_experts(self, index: int, measured: Measured, read: Reader) -> list[str]:
+        rare = (
+            weight.module.rpartition(".")[0]
+            for weight in self.table
+            if weight.layer == index and weight.role == "experts" and is_static(weight)
+            if weight.name not in measured or measured[weight.name].tokens < LEAST_EXPERT_TOKENS
+        )
+        return list(dict.fromkeys(rare))
+
+    def _matrices(self) -> Iterator[tuple[int, tuple[int, ...], bool]]:
+        for weight in self.table:
+            shape, is_expert = weight.value.shape, weight.role == "experts"
+            # A table inside a layer is read in bands.
+            if weight.layer is not None and len(shape) > 1 and "embedding" not in weight.name:
+                yield weight.layer, shape[-2:] if is_expert else shape, is_expert
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlocksCalibration(Calibration):
+    """What a recipe for rank files needs. `model` is folded, and not split."""
+
+    model: Model
+    recipe: Recipe
+    key_factors: tuple[float, ...]
+    """For each layer: the size of the cached keys after folding, over that of the source's."""
+
+    def fit(self, index: int, measured: Measured, read: Reader) -> Fitted:
         layer, recipe, fitted = self.model.decoder.layers[index], self.recipe, Fitted()
+        statistics = self.statistics(index, measured, read)
         if linears := unscaled(layer, recipe):
             fitted |= recipe.scheme.fit(layer, linears, statistics, read)
         if recipe.kv_cache and lacks_cache_scale(layer, recipe):
             fitted |= fit_cache(recipe.kv_cache, layer.attention.qkv, statistics)
         return fitted
 
-    def fitted_model(self, scales: Mapping[str, StoredTensor]) -> Model:
-        """With what `fit` gave for every layer, as notes on weights and as new norms."""
+    def statistics(self, index: int, measured: Measured, read: Reader) -> Statistics:
+        return Statistics(measured, self._names_of, self.key_factors[index], read)
+
+    def rare_experts(self, index: int, measured: Measured, read: Reader) -> list[str]:
+        statistics = self.statistics(index, measured, read)
+        stacks = [x for x in projections(self.model.decoder.layers[index]) if x.weight.shape[2:]]
+        block = stacks[0].path.rpartition(".")[0] if stacks else ""
+        return [f"{block}.{n}" for stack in stacks[:1] for n in statistics.rare_experts(stack)]
+
+    def fitted(self, scales: Scales) -> Model:
+        """The scales become notes on weights, and new norms."""
 
         def with_scales(parameter: Parameter, path: str) -> Parameter:
             if isinstance(parameter, Norm):
@@ -83,6 +216,28 @@ class Calibration:
             return replace(parameter, weight=Stacked(each) if is_stacked else each[0])
 
         return map_parameters(self.model, with_scales)
+
+    def _names_of(self, tensor: StoredTensor) -> list[str]:
+        """An adapter may hold a whole matrix, under a name of its own."""
+        if self.source.tensors.get(tensor.name) == tensor:
+            return [PACKED.sub(".weight", tensor.name)]
+        adapted = self.source.adapted.items()
+        return [name for name, value in adapted if any(v.tensor == tensor for v in value.views())]
+
+    def _matrices(self) -> Iterator[tuple[int, tuple[int, ...], bool]]:
+        for index, layer in enumerate(self.model.decoder.layers):
+            for weight in (parameter.weight for parameter in parameters(layer)):
+                yield from ((index, m.shape, isinstance(weight, Stacked)) for m in matrices(weight))
+
+
+def is_static(weight: Weight) -> bool:
+    return weight.quant is not None and weight.quant.is_static
+
+
+def _scale(peak: float, grid: Grid) -> Array:
+    """It is never 0. Where blocks have e4m3 scales of their own, it is the one above those."""
+    largest = LARGEST[grid.element] * (LARGEST["e4m3"] if grid.block != (WHOLE, WHOLE) else 1)
+    return np.full((1, 1), (LEAST_PEAK if peak < 1e-30 else peak) / largest, np.float32)
 
 
 def needs_calibration(model: Model, recipe: Recipe, options: Options) -> bool:

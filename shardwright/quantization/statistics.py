@@ -1,22 +1,29 @@
-"""What calibration saw of each matrix. It is the same for every split and scheme."""
+"""What calibration saw of each matrix. It is the same for every format, split and scheme."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import numpy as np
 
-from shardwright.blocks import Experts, Layer, Linear
-from shardwright.tensors import Array
+from shardwright.blocks import Linear
+from shardwright.tensors import Array, Expr, Quantized, Reader, Scaled, StoredTensor
+from shardwright.tensors.expressions import Concat
+from shardwright.tensors.notes import bare, matrices
 
 LEAST_EXPERT_TOKENS = 16
 """Fewer say too little of an expert's single inputs to rescale them."""
 LEAST_PEAK = 1e-4
 """Stands in for a peak of 0, so that no scale is 0."""
+KEYS, VALUES = "keys", "values"
+"""What enters a layer's KV cache is kept under these names, as if it entered a matrix."""
+EXPERT_NUMBER = re.compile(r"(?<=\bexperts\.)\d+\.")
 
 
 @dataclass(frozen=True)
-class Seen:
-    """Float32 vectors with an entry for each input, or with one entry. Peaks are magnitudes."""
+class Activations:
+    """Vectors with an entry for each of a matrix's inputs, or with one. Peaks are magnitudes."""
 
     tokens: Array
     input_peaks: Array
@@ -24,54 +31,133 @@ class Seen:
     input_squares: Array
     """The mean squares."""
     output_peak: Array
-    weight_peaks: Array
 
     @property
     def input_peak(self) -> float:
         return float(self.input_peaks.max()) or LEAST_PEAK
 
+    def merged(self, other: "Activations") -> "Activations":
+        """As if one pass had seen the tokens of both."""
+        tokens = self.tokens + other.tokens
+        share = other.tokens.astype(np.float64) / np.maximum(tokens, 1)
+        return Activations(
+            tokens,
+            np.maximum(self.input_peaks, other.input_peaks),
+            self.input_means + share * (other.input_means - self.input_means),
+            self.input_squares + share * (other.input_squares - self.input_squares),
+            np.maximum(self.output_peak, other.output_peak),
+        )
 
-@dataclass(frozen=True)
-class Statistics:
-    """One layer's, by path. An expert's ends in its number, and the cache's in `key` or `value`."""
 
-    seen: Mapping[str, Seen]
+class Measured(dict[str, Activations]):
+    """One layer's, by the names of the table's matrices. An expert that no token chose has none."""
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Array]) -> "Statistics":
-        paths = {name.rpartition(".")[0] for name in tensors}
-        return cls({p: Seen(*(tensors[f"{p}.{f.name}"] for f in fields(Seen))) for p in paths})
+    def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
+        names, parts = {key.rpartition(".")[0] for key in tensors}, fields(Activations)
+        return cls({n: Activations(*(tensors[f"{n}.{p.name}"] for p in parts)) for n in names})
 
     def tensors(self) -> dict[str, Array]:
-        return {f"{p}.{name}": v for p, seen in self.seen.items() for name, v in vars(seen).items()}
+        return {f"{name}.{part}": v for name, own in self.items() for part, v in vars(own).items()}
+
+    def add(self, name: str, more: Activations) -> None:
+        self[name] = self[name].merged(more) if name in self else more
+
+    def input_peak(self, names: Iterable[str]) -> float:
+        """The largest input of those matrices or, if no token reached one, of the whole layer."""
+        reached = [self[name] for name in names if name in self] or self.values()
+        return max((own.input_peak for own in reached), default=LEAST_PEAK)
+
+
+def matrix_names(tensor: str, expert: int | None) -> list[str]:
+    """The table's names for a tensor, or for one expert's part of one that holds them all."""
+    if expert is None:
+        return [tensor]
+    if number := EXPERT_NUMBER.search(tensor):
+        return [tensor] if number[0] == f"{expert}." else []
+    block, _, part = tensor.rpartition(".")
+    if not part.endswith("_proj"):
+        return [f"{tensor}.{expert}"]
+    parts = ("gate_proj", "up_proj") if part == "gate_up_proj" else (part,)
+    return [f"{block}.{expert}.{own}.weight" for own in parts]
+
+
+def column_peaks(matrix: Expr, read: Reader) -> Array:
+    values = matrix.evaluate(read).astype(np.float32, copy=False)
+    return np.maximum(values.max(0), -values.min(0))
+
+
+@dataclass(frozen=True)
+class Seen(Activations):
+    """With the largest weight that each input meets."""
+
+    weight_peaks: Array
+
+
+class Statistics:
+    """One layer's measurements as its blocks see them: fused, folded and padded.
+
+    `names_of` gives the table's names for what is read from a stored tensor. `key_factor` is the
+    size of the blocks' cached keys over that of the source's.
+    """
+
+    def __init__(
+        self,
+        measured: Measured,
+        names_of: Callable[[StoredTensor], Sequence[str]],
+        key_factor: float,
+        read: Reader,
+    ) -> None:
+        self._measured, self._names_of, self._key_factor = measured, names_of, key_factor
+        self._read = read
+        self._known: dict[str, list[Seen]] = {}
 
     def of(self, linear: Linear) -> list[Seen]:
         """For each of its matrices. A rare expert is taken to see the layer's peak on any input."""
-        if len(linear.weight.shape) == 2:
-            return [self.seen[linear.path]]
-        experts = self._experts(linear)
-        peak = max(seen.input_peak for seen in experts)
-        output_peak = np.max([seen.output_peak for seen in experts], axis=0)
-        return [
-            replace(
-                seen,
-                tokens=np.zeros_like(seen.tokens),
-                input_peaks=np.full_like(seen.input_peaks, peak),
-                output_peak=output_peak,
-            )
-            if seen.tokens < LEAST_EXPERT_TOKENS
-            else seen
-            for seen in experts
-        ]
+        if linear.path not in self._known:
+            self._known[linear.path] = [
+                Seen(**vars(own), weight_peaks=column_peaks(matrix, self._read))
+                for matrix, own in zip(matrices(linear.weight), self._each(linear), strict=True)
+            ]
+        return self._known[linear.path]
 
     def cache_peak(self, qkv: Linear) -> float:
-        return max(self.seen[f"{qkv.path}.{side}"].input_peak for side in ("key", "value"))
+        keys, values = (self._measured[side].input_peak for side in (KEYS, VALUES))
+        return max(keys * self._key_factor, values)
 
-    def rare_experts(self, layer: Layer) -> list[str]:
-        if not isinstance(layer.mlp, Experts):
-            return []
-        block, experts = layer.mlp.fc.path.rpartition(".")[0], self.of(layer.mlp.fc)
-        return [f"{block}.{number}" for number, seen in enumerate(experts) if not seen.tokens]
+    def rare_experts(self, linear: Linear) -> list[int]:
+        return [number for number, own in enumerate(self._each(linear)) if not own.tokens]
 
-    def _experts(self, linear: Linear) -> list[Seen]:
-        return [self.seen[f"{linear.path}.{n}"] for n in range(linear.weight.shape[0])]
+    def _each(self, linear: Linear) -> list[Activations]:
+        if len(linear.weight.shape) == 2:
+            return [self._matrix(linear.weight, None)]
+        experts = [self._matrix(matrix, n) for n, matrix in enumerate(matrices(linear.weight))]
+        peaks = np.full(linear.inputs, max(own.input_peak for own in experts), np.float32)
+        output_peak = np.max([own.output_peak for own in experts], axis=0)
+        return [
+            replace(own, tokens=0 * own.tokens, input_peaks=peaks, output_peak=output_peak)
+            if own.tokens < LEAST_EXPERT_TOKENS
+            else own
+            for own in experts
+        ]
+
+    def _matrix(self, matrix: Expr, expert: int | None) -> Activations:
+        """An output's peak is that of the whole stored tensor, so it bounds that of any rows."""
+        matrix, one = bare(matrix), np.zeros(1, np.float32)
+        zeros = np.zeros(matrix.shape[1], np.float32)
+        nothing = Activations(one, zeros, zeros, zeros, one)
+        if (view := next(matrix.views(), None)) is None:
+            return nothing
+        if isinstance(matrix, Concat):
+            parts = [self._matrix(part, expert) for part in matrix.parts]
+            outputs = np.array([part.output_peak for part in parts])
+            if matrix.axis == 0:
+                return replace(parts[0], output_peak=outputs.max(0))
+            inputs = ((p.input_peaks, p.input_means, p.input_squares) for p in parts)
+            peaks, means, squares = np.hstack(list(inputs))
+            return Activations(parts[0].tokens, peaks, means, squares, outputs.sum(0))
+        name = next(n for own in self._names_of(view.tensor) for n in matrix_names(own, expert))
+        found = self._measured[name] if expert is None else self._measured.get(name, nothing)
+        fold = matrix.scales if isinstance(matrix, Quantized) else matrix
+        factor = fold.factor if isinstance(fold, Scaled) else 1
+        return replace(found, output_peak=found.output_peak * factor)

@@ -1,0 +1,134 @@
+"""From a job's options to its Calibration, for blocks or for the table of weights."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwright.blocks import Attention, Model
+from shardwright.errors import InputError
+from shardwright.formats import Recipe
+from shardwright.options import Options
+from shardwright.planning.blueprint import REVISION, description, fingerprint, inputs_of
+from shardwright.planning.calibration import REVISION as STATISTICS_REVISION
+from shardwright.planning.calibration import BlocksCalibration, TableCalibration, is_static
+from shardwright.planning.described import Described
+from shardwright.sources.samples import read_samples
+from shardwright.sources.tokenizer import is_vocabulary
+from shardwright.tensors import Fill
+from shardwright.tensors.notes import noted
+from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE
+from shardwright.tensors.weight import Weight
+
+SCALE_RANGE = 1e-12, 1e12
+OUTPUT_PROJECTION = re.compile(r".*\.((o|out|c|down)_proj|w2)")
+
+
+def calibration_of_blocks(
+    described: Described, model: Model, recipe: Recipe, options: Options
+) -> BlocksCalibration:
+    """`model` is the source's blocks after folding."""
+    assert described.blocks
+    facts = description(model), recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales
+    common = _common(described, options, facts)
+    layers = zip(described.blocks.decoder.layers, model.decoder.layers, strict=True)
+    return BlocksCalibration(
+        **common,
+        model=model,
+        recipe=replace(recipe, calibration=common["id"]),
+        key_factors=tuple(_key_factor(old.attention, new.attention) for old, new in layers),
+    )
+
+
+def static_scales(
+    described: Described, table: Sequence[Weight], options: Options, supplied: dict[str, Any] | None
+) -> tuple[list[Weight], TableCalibration | None]:
+    """For a table in which some `quant` is static. `supplied` is what `--fp8-scales` holds.
+
+    Returns either the table with its scales, or the table as it is and the Calibration whose
+    `fitted` gives it with them.
+    """
+    if described.outline.has_cross_attention:
+        raise InputError(
+            "static fp8 takes only decoder-only models; leave out --calibration and --fp8-scales"
+        )
+    if supplied is None:
+        facts = [(weight.name, weight.quant) for weight in table if is_static(weight)]
+        return list(table), TableCalibration(**_common(described, options, facts), table=(*table,))
+    if options.calibration or "calibration_tokens" in options.model_dump(exclude_defaults=True):
+        raise InputError(
+            "calibration does nothing here: --fp8-scales gives every scale. Leave one of them out"
+        )
+    if described.blocks is None:
+        raise InputError(
+            "--fp8-scales names the layers of rank files, which this model has not; use "
+            "--calibration"
+        )
+    return _with_supplied(table, supplied, described.outline.layers["decoder"]), None
+
+
+def _common(described: Described, options: Options, facts: object) -> dict[str, Any]:
+    """The fields of any Calibration. `facts` are what decides its scales, besides statistics."""
+    tokens, tokenizer = options.calibration_tokens, described.tokenizer
+    samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
+    has_text = any(isinstance(sample[0], str | dict) for sample in samples)
+    if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
+        raise InputError(
+            "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
+            'Lines with "input_ids"'
+        )
+    return {
+        "id": fingerprint(STATISTICS_REVISION, inputs_of(described), samples, tokens),
+        "scales_id": fingerprint(REVISION, facts),
+        "source": described.source,
+        "outline": described.outline,
+        "samples": samples,
+        "tokens": tokens,
+        "tokenizer": tokenizer,
+    }
+
+
+def _key_factor(source: Attention, folded: Attention) -> float:
+    """Folding may change the multiplier of the rotation, which reaches only the turned part."""
+    if not (source.rotary and folded.rotary):
+        return 1.0
+    factor = folded.rotary.magnitude(False) / source.rotary.magnitude(False)
+    return factor if source.rotary.size == source.head_size else max(factor, 1.0)
+
+
+def _with_supplied(table: Sequence[Weight], supplied: dict[str, Any], layers: int) -> list[Weight]:
+    """The file has TensorRT-LLM's names. The members of a fused group take their largest scale."""
+    names: dict[str, set[str]] = defaultdict(set)
+    for weight in filter(is_static, table):
+        names[weight.group].add(_rank_name(weight))
+
+    def scale(weight: Weight, side: str) -> Fill:
+        lists = (_listed(supplied, f"{name}_{side}", layers) for name in names[weight.group])
+        return Fill((1, 1), float(max(scales[weight.layer or 0] for scales in lists)))
+
+    def with_scales(weight: Weight) -> Weight:
+        scales = {TENSOR_SCALE: scale(weight, "weights"), INPUT_SCALE: scale(weight, "act")}
+        return replace(weight, value=noted(weight.value, scales))
+
+    return [with_scales(weight) if is_static(weight) else weight for weight in table]
+
+
+def _rank_name(weight: Weight) -> str:
+    is_output = OUTPUT_PROJECTION.fullmatch(weight.module)
+    if weight.role == "attention":
+        return "dense" if is_output else "qkv"
+    is_second_half = weight.role == "mlp" and weight.group != weight.module
+    return "proj" if is_output else "gate" if is_second_half else "fc"
+
+
+def _listed(supplied: dict[str, Any], key: str, layers: int) -> list[float]:
+    values, (least, most) = supplied.get(key), SCALE_RANGE
+    scales = values if isinstance(values, list) and len(values) == layers else []
+    if scales and all(type(scale) in (int, float) and least < scale < most for scale in scales):
+        return scales
+    found = "is missing" if values is None else f"is {values!r:.60}"
+    raise InputError(
+        f"--fp8-scales: {key} {found}, but it should list a positive number for each of the "
+        f"{layers} layers"
+    )
