@@ -9,21 +9,9 @@ import numpy as np
 from shardwright.artifact import Artifact
 from shardwright.blocks import Stack
 from shardwright.graph import Emitter, Graph, embedding_graph, ending_graph, layer_graph
-from shardwright.graph.export import rank_prefix
 from shardwright.runtime.backend import Tensors
 from shardwright.runtime.cpu import Stage, main_result, stage_emitters
 from shardwright.tensors import Array
-
-
-@dataclass(frozen=True)
-class Tap:
-    """What went into a linear layer on one rank and what came out, each `[rows, features]`.
-
-    The output of a dense layer split by its inputs is the sum over the ranks, with the bias.
-    """
-
-    input: Array
-    output: Array
 
 
 @dataclass(frozen=True)
@@ -35,44 +23,27 @@ class Piece:
     """
 
     stage: Stage
-    tp: int
 
     def __call__(
         self, ids: Array, states: Array | None = None, encoder_states: Array | None = None
     ) -> Array:
-        return self.tapped(ids, states, encoder_states)[0]
-
-    def tapped(
-        self, ids: Array, states: Array | None = None, encoder_states: Array | None = None
-    ) -> tuple[Array, list[dict[str, Tap]]]:
-        """The result and, if the piece was loaded with taps, each rank's by the layer's `path`.
-
-        An expert's path ends in its number, and has only the rows that chose it. Cross-attention
-        has `….qkv.queries` and `….qkv.keys_values`. `….qkv.key` and `….qkv.value` are what is
-        written to the cache, after any norm and rotation, and what is read back.
-        """
-        batch, tokens = ids.shape
-        inputs: Tensors = {
-            "input_ids": np.maximum(ids, 0),
-            "sequence_ids": ids,
-            "start_positions": np.zeros(batch, np.int32),
-            "logit_indices": np.tile(np.arange(tokens), (batch, 1)),
-        }
-        if states is not None:
-            inputs["hidden_states"] = states
-        if encoder_states is not None:
-            inputs["encoder_states"] = encoder_states
-            inputs["encoder_mask"] = np.ones(encoder_states.shape[:2], bool)
-        results = self.stage.run(inputs, {})
-        return main_result(results), [_taps(results, rank_prefix(n)) for n in range(self.tp)]
+        return main_result(self.stage.run(piece_inputs(ids, states, encoder_states), {}))
 
 
-def _taps(results: Tensors, prefix: str) -> dict[str, Tap]:
-    inputs = (name for name in results if name.startswith(prefix) and name.endswith(":input"))
-    return {
-        name.removeprefix(prefix): Tap(results[f"{name}:input"], results[f"{name}:output"])
-        for name in (name.removesuffix(":input") for name in inputs)
+def piece_inputs(ids: Array, states: Array | None, encoder_states: Array | None = None) -> Tensors:
+    batch, tokens = ids.shape
+    inputs: Tensors = {
+        "input_ids": np.maximum(ids, 0),
+        "sequence_ids": ids,
+        "start_positions": np.zeros(batch, np.int32),
+        "logit_indices": np.tile(np.arange(tokens), (batch, 1)),
     }
+    if states is not None:
+        inputs["hidden_states"] = states
+    if encoder_states is not None:
+        inputs["encoder_states"] = encoder_states
+        inputs["encoder_mask"] = np.ones(encoder_states.shape[:2], bool)
+    return inputs
 
 
 class Pieces:
@@ -84,16 +55,16 @@ class Pieces:
         self._stage_of_layer = [s for s in self._stages for _ in s[0].weights.shard.layers]
 
     def embedding(self) -> Piece:
-        return _load(self._stages[0], embedding_graph, taps=False)
+        return _load(self._stages[0], embedding_graph)
 
-    def layer(self, index: int, taps: bool = False) -> Piece:
-        return _load(self._stage_of_layer[index], partial(layer_graph, index=index), taps)
+    def layer(self, index: int) -> Piece:
+        return _load(self._stage_of_layer[index], partial(layer_graph, index=index))
 
-    def ending(self, taps: bool = False) -> Piece:
+    def ending(self) -> Piece:
         """Gives a decoder's logits, or an encoder's final states."""
-        return _load(self._stages[-1], ending_graph, taps)
+        return _load(self._stages[-1], ending_graph)
 
 
-def _load(emitters: list[Emitter], piece: Callable[[Emitter], Graph], taps: bool) -> Piece:
-    graphs = [piece(replace(emit, graph=Graph(), taps=taps)) for emit in emitters]
-    return Piece(Stage(graphs), len(graphs))
+def _load(emitters: list[Emitter], piece: Callable[[Emitter], Graph]) -> Piece:
+    graphs = [piece(replace(emit, graph=Graph())) for emit in emitters]
+    return Piece(Stage(graphs))

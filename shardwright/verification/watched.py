@@ -28,7 +28,7 @@ def watched_piece(
             if node.operator == "RotaryEmbedding":
                 _watch(Value(graph, node.outputs[0], plain.dtype), "a rotated query or key")
         graphs.append(graph)
-    return Piece(_WatchedStage(graphs, peaks), len(graphs))
+    return Piece(_WatchedStage(graphs, peaks))
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from tests.quantization.support import CALIBRATION_IDS, rank_tensors, write_ids
 from tests.support.families import VARIANTS, tiny_source, write_source
 from tests.support.local import blueprint_of, convert_locally
 from tests.support.modern import MODERN, modern_source
+from tests.support.taps import tapped_layer
 from tests.support.tiny import VOCAB, token_ids
 
 QUICK = ("gpt2", "phi3-longrope", "grok1", "ft-rotary-gated", "qwen3", "dbrx", "qwen2-yarn-window")
@@ -53,7 +54,7 @@ def assert_statistics_equal_the_graphs(folder, text, dest, device="cpu", **optio
     artifact = convert_locally(folder, dest, quant="none", dtype="float32", **options)
     pieces = Pieces(artifact, artifact.manifest.blocks.decoder)
     states = pieces.layer(0)(ids, pieces.embedding()(ids))
-    _, [taps] = pieces.layer(1, taps=True).tapped(ids, states)
+    _, [taps] = tapped_layer(artifact, 1, ids, states)
     measured = Measurer(planned, token_batches(planned), device).measure(1)
     statistics, layer = planned.statistics(1, measured, read_array), planned.model.decoder.layers[1]
     for linear in projections(layer):
@@ -123,7 +124,11 @@ def test_static_fp8_for_a_family_without_blocks(name, tmp_path):
     for hook in hooks:
         hook.remove()
     original, written, checked = stored(source.folder), stored(folder), 0
-    scales = {key: t.item() for key, t in written.items() if key.endswith((".weight_scale", ".input_scale"))}
+    scales = {
+        key: t.item()
+        for key, t in written.items()
+        if key.endswith((".weight_scale", ".input_scale"))
+    }
     for key, scale in scales.items():
         assert 0 < scale < 10
         module, _, side = key.rpartition(".")

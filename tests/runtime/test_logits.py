@@ -6,6 +6,7 @@ from shardwright import InputError
 from shardwright.runtime import Pieces, load
 from tests.support import tiny
 from tests.support.local import convert_locally
+from tests.support.taps import tapped_layer
 
 IDS = tiny.token_ids()
 SPLITS = [
@@ -81,7 +82,7 @@ def test_pieces_give_each_layers_states_and_taps(llama):
     states = pieces.embedding()(ids)
     for index, layer in enumerate(reference.model.layers):
         np.testing.assert_allclose(states, expected.hidden_states[index], atol=1e-4)
-        states, taps = pieces.layer(index, taps=True).tapped(ids, states)
+        states, taps = tapped_layer(model.artifact, index, ids, states)
         with torch.no_grad():
             normed = layer.input_layernorm(expected.hidden_states[index]).flatten(0, 1)
             values = layer.self_attn.v_proj(normed).chunk(2, dim=1)
