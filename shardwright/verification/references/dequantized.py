@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from shardwright.sources import Source, read_array
-from shardwright.tensors import Array, Expr, Reader, Stacked, View
+from shardwright.tensors import FLOAT_DTYPES, Array, Expr, Reader, Stacked, View
 
 AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 PLAIN_SHIFTS = tuple(range(0, 32, 4))
@@ -22,6 +22,7 @@ def dequantized(source: Source) -> Source:
     for name, tensor in source.tensors.items():
         (module, _, part), codes = name.rpartition("."), tensor.view()
         has_scales = any(f"{module}.{suffix}" in source.tensors for suffix in SCALES)
+        is_coded = has_scales and tensor.dtype not in FLOAT_DTYPES
         if part.endswith("_proj_blocks"):
             scales = source.tensors[f"{name.removesuffix('blocks')}scales"].view()
             count, outputs, groups = scales.shape
@@ -29,7 +30,7 @@ def dequantized(source: Source) -> Source:
             spans: tuple[range, ...] = range(32 * groups), range(outputs)
             stack = Stacked(tuple(_Expanded(expand, codes, spans) for expand in each))
             floats[name.removesuffix("_blocks")] = stack
-        elif part == "qweight" or (part in ("weight", "weight_packed") and has_scales):
+        elif part == "qweight" or (part in ("weight", "weight_packed") and is_coded):
             spans = tuple(map(range, _shape(source, module, part)))
             floats[f"{module}.weight"] = _Expanded(partial(_matrix, source, module), codes, spans)
     return replace(source, adapted=floats | source.adapted)
