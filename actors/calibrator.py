@@ -17,16 +17,19 @@ class MeasuringActor(Worker):
     def prepare(self) -> None:
         import torch
 
-        from shardwright.calibration.measuring import Measurer
-
         has_cuda = self._device != "cpu" and torch.cuda.is_available()
         if self._device == "cuda" and not has_cuda:
             raise JobError("the worker's torch cannot use its GPU; install a CUDA build of torch")
-        device = "cuda" if has_cuda else "cpu"
-        self._measurer = Measurer(self._shelf.calibration, self._batches, device)
+        self._device = "cuda" if has_cuda else "cpu"
 
-    def measure(self, index: int) -> None:
-        self._shelf.keep_statistics(index, self._measurer.measure(index))
+    def measure(self, share: int) -> None:
+        """Stores each layer's statistics for that share of the batches, unless they are stored."""
+        from shardwright.calibration.measuring import Measurer
+
+        shelf = self._shelf
+        measurer = Measurer(shelf.calibration, self._batches[share :: shelf.shares], self._device)
+        for index in shelf.unmeasured_layers(share):
+            shelf.keep_statistics(index, measurer.measure(index), share)
 
 
 class FittingActor(Worker):

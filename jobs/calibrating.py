@@ -1,4 +1,6 @@
-"""The calibrate step: one actor measures layer after layer, and a pool fits scales to each."""
+"""The calibrate step: actors measure shares of the samples, and a pool fits scales to them."""
+
+from dataclasses import replace
 
 import ray
 
@@ -16,6 +18,8 @@ from shardwright.quantization.statistics import LEAST_EXPERT_TOKENS
 from shardwright.storage import Location, Store
 
 LAYERS_WORTH_AN_ACTOR = 8
+BATCHES_WORTH_AN_ACTOR = 4
+"""Every measuring actor reads the whole source, so it should have this much to run through it."""
 MOST_THREADS = 8
 
 
@@ -28,8 +32,8 @@ def calibrate(store: Store, blueprint: Blueprint, options: Options) -> Blueprint
     adapters = {view.tensor.location for value in source.adapted.values() for view in value.views()}
     locations = (store.location, *{source.location, *adapters})
     if unfitted := shelf.unfitted_layers():
-        if unmeasured := shelf.unmeasured_layers():
-            _measure(shelf, unmeasured, locations, options)
+        if shelf.unmeasured_layers():
+            shelf = _measure(shelf, locations, options)
         else:
             log.info(f"the statistics are already stored, as {shelf.calibration.statistics_folder}")
         _fit(shelf, unfitted, locations, options)
@@ -38,9 +42,8 @@ def calibrate(store: Store, blueprint: Blueprint, options: Options) -> Blueprint
     return blueprint.with_scales(shelf.scales())
 
 
-def _measure(
-    shelf: Shelf, layers: list[int], locations: tuple[Location, ...], options: Options
-) -> None:
+def _measure(shelf: Shelf, locations: tuple[Location, ...], options: Options) -> Shelf:
+    """Returns the shelf with the number of shares that the samples were measured in."""
     if options.address is None:
         require_transformers("calibration")
     batches, memory_bytes = token_batches(shelf.calibration), shelf.calibration.measuring_bytes
@@ -48,11 +51,32 @@ def _measure(
     on_gpu = options.device == "cuda" or (options.device == "auto" and bool(cluster.gpu_types()))
     cpus = 1 if on_gpu else _threads()
     demand = Demand("calibrate", memory_bytes, cpus, gpus=int(on_gpu))
-    arguments = shelf, batches, options.device if on_gpu else "cpu"
-    pool = Pool(MeasuringActor, arguments, demand, timeout=options.timeout, locations=locations)
+    worth = min(len(batches) // BATCHES_WORTH_AN_ACTOR, options.workers or len(batches))
+    shelf = replace(shelf, shares=max(min(worth, _room_for(demand)), 1))
+    pool = Pool(
+        MeasuringActor,
+        (shelf, batches, options.device if on_gpu else "cpu"),
+        demand,
+        timeout=options.timeout,
+        size=shelf.shares,
+        locations=locations,
+    )
+    left = [share for share in range(shelf.shares) if shelf.unmeasured_layers(share)]
     with step("calibrate"), pool:
-        for index, _ in pool.map("measure", layers):
-            log.debug(f"calibrate: layer {index} is measured")
+        for share, _ in pool.map("measure", left):
+            log.debug(f"calibrate: share {share + 1} of {shelf.shares} is measured")
+    return shelf
+
+
+def _room_for(demand: Demand) -> int:
+    """How many such actors could start now. More shares than that would only wait in turn."""
+    needs = {"CPU": demand.cpus, "GPU": demand.gpus, "memory": demand.memory_bytes}
+
+    def room(resources: dict[str, float]) -> int:
+        return min(int(resources.get(name, 0) // need) for name, need in needs.items() if need)
+
+    on_nodes = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
+    return min(on_nodes, room(ray.available_resources()))
 
 
 def _threads() -> int:

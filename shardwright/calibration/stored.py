@@ -18,33 +18,46 @@ from shardwright.tensors import Array, StoredTensor
 
 @dataclass(frozen=True)
 class Shelf:
-    """A file is written once, so that jobs which share DEST all work from the same figures."""
+    """A file is written once, so that jobs which share DEST all work from the same figures.
+
+    The samples are measured in `shares`, each by one actor, and fitting merges their statistics.
+    """
 
     location: Location
     calibration: Calibration
+    shares: int = 1
 
     @property
     def store(self) -> Store:
         return open_store(self.location)
 
     def unfitted_layers(self) -> list[int]:
-        return self._missing(self.calibration.scales_folder)
+        folder = self.calibration.scales_folder
+        files = self.store.list_files(folder)
+        return [index for index in self.calibration.layers if _name(folder, index) not in files]
 
-    def unmeasured_layers(self) -> list[int]:
-        return self._missing(self.calibration.statistics_folder)
+    def unmeasured_layers(self, share: int = 0) -> list[int]:
+        folder = self.calibration.statistics_folder
+        files = self.store.list_files(folder)
+        return [
+            index
+            for index in self.calibration.layers
+            if _name(folder, index) not in files and self._share_name(index, share) not in files
+        ]
 
-    def keep_statistics(self, index: int, measured: Measured) -> None:
-        self._keep(_name(self.calibration.statistics_folder, index), measured.tensors())
+    def keep_statistics(self, index: int, measured: Measured, share: int = 0) -> None:
+        self._keep(self._share_name(index, share), measured.tensors())
 
     def fit(self, index: int) -> list[str]:
         """Stores the layer's scales. Returns the names of its experts that saw too few tokens."""
-        name, store = _name(self.calibration.statistics_folder, index), self.store
-        if (file := store.stat(name)) is None:
-            raise JobError(f"{store.url_of(name)} was removed while the job ran")
-        try:
-            measured = Measured.from_tensors(safetensors.numpy.load(store.read(file)))
-        except (safetensors.SafetensorError, KeyError):
-            raise JobError(f"{store.url_of(name)} is damaged; remove it and run again") from None
+        whole = _name(self.calibration.statistics_folder, index)
+        if self.store.stat(whole) is None:
+            merged = Measured()
+            for share in range(self.shares):
+                for name, activations in self._read(self._share_name(index, share)).items():
+                    merged.add(name, activations)
+            self._keep(whole, merged.tensors())
+        measured = self._read(whole)
         fitted = self.calibration.fit(index, measured, read_array)
         self._keep(_name(self.calibration.scales_folder, index), fitted)
         return self.calibration.rare_experts(index, measured, read_array)
@@ -58,9 +71,18 @@ class Shelf:
         own = [files[_name(folder, index)] for index in self.calibration.layers]
         return {tensor.name: tensor for tensor in index_safetensors(store, own)}
 
-    def _missing(self, folder: str) -> list[int]:
-        files = self.store.list_files(folder)
-        return [index for index in self.calibration.layers if _name(folder, index) not in files]
+    def _share_name(self, index: int, share: int) -> str:
+        part = f".{share + 1}of{self.shares}" if self.shares > 1 else ""
+        return _name(self.calibration.statistics_folder, index, part)
+
+    def _read(self, name: str) -> Measured:
+        store = self.store
+        if (file := store.stat(name)) is None:
+            raise JobError(f"{store.url_of(name)} was removed while the job ran")
+        try:
+            return Measured.from_tensors(safetensors.numpy.load(store.read(file)))
+        except (safetensors.SafetensorError, KeyError):
+            raise JobError(f"{store.url_of(name)} is damaged; remove it and run again") from None
 
     def _keep(self, name: str, tensors: Mapping[str, Array]) -> None:
         arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in tensors.items()}
@@ -68,5 +90,5 @@ class Shelf:
             self.store.replace(name, safetensors.numpy.save(arrays), None)
 
 
-def _name(folder: str, layer: int) -> str:
-    return f"{folder}/layer{layer}.safetensors"
+def _name(folder: str, layer: int, part: str = "") -> str:
+    return f"{folder}/layer{layer}{part}.safetensors"

@@ -5,15 +5,19 @@ from pydoc_data.topics import topics
 
 import pytest
 import tokenizers
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
 
 import shardwright
-from shardwright.jobs import pool
+from shardwright.actors.calibrator import MeasuringActor
+from shardwright.calibration.stored import Shelf
+from shardwright.jobs import calibrating, pool
 from shardwright.planning import schedule
 from shardwright.storage import locate, open_destination
 from tests.quantization.support import options_of, relative_error, write_ids
 from tests.support.families import tiny_source
 from tests.support.local import blueprint_of, calibrated_locally
-from tests.support.tiny import VOCAB
+from tests.support.tiny import VOCAB, token_ids
 
 
 def test_statistics_are_measured_once_and_reused(
@@ -46,6 +50,38 @@ def test_statistics_are_measured_once_and_reused(
     assert actors_of(quant="smoothquant", kv_cache="int8", tp=2, pp=2) == ["Converter"]
     inputs = source.inputs()
     assert relative_error(shardwright.load(dest).logits(**inputs), source.logits(**inputs)) < 0.1
+
+
+def test_two_actors_measure_what_one_does(tmp_path, ray_cluster, monkeypatch):
+    source = tiny_source("mixtral").folder
+    text = write_ids(tmp_path / "ids.jsonl", token_ids(batch=64, length=64))
+    options = {"format": "hf", "quant": "fp8", "calibration": text}
+    calibrated_locally(open_destination(locate(tmp_path / "one")), blueprint_of(source, **options))
+    monkeypatch.setattr(calibrating, "BATCHES_WORTH_AN_ACTOR", 1)
+    monkeypatch.setattr(calibrating, "_threads", lambda: 1)
+    shardwright.build(source, tmp_path / "two", address=ray_cluster.address, verify=True, **options)
+    assert len(list((tmp_path / "two").glob("calibration/*/statistics/layer?.?of2.*"))) == 6
+    files = list((tmp_path / "one").glob("calibration/**/*.safetensors"))
+    assert len(files) == 6
+    for file in files:
+        one, two = load_file(file), load_file(tmp_path / "two" / file.relative_to(tmp_path / "one"))
+        assert one.keys() == two.keys()
+        for name, values in one.items():
+            assert_allclose(two[name], values, 1e-4, 1e-6)
+
+
+def test_a_share_resumes_at_its_first_missing_layer(tmp_path):
+    text = write_ids(tmp_path / "ids.jsonl")
+    planned = blueprint_of(tiny_source("llama").folder, quant="fp8", calibration=text).calibration
+    shelf = Shelf(open_destination(locate(tmp_path / "dest")).location, planned, shares=2)
+    actor = MeasuringActor(shelf, [token_ids(seed=n).numpy() for n in range(2)], "cpu")
+    actor.measure(1)
+    first, _, last = sorted((tmp_path / "dest").rglob("*2of2*"))
+    written, content = first.stat().st_mtime_ns, last.read_bytes()
+    last.unlink()
+    assert [shelf.unmeasured_layers(share) for share in (0, 1)] == [[0, 1, 2], [2]]
+    actor.measure(1)
+    assert (first.stat().st_mtime_ns, last.read_bytes()) == (written, content)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "smoothquant-static", "int4-awq"])
