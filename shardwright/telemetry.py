@@ -8,8 +8,6 @@ SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray would otherwise report that reporting is off.
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
-    # JAX turns this on for the TPU runtime, unless it is set.
-    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "DO_NOT_TRACK": "1",
 }
 

@@ -40,7 +40,9 @@ _PAYLOAD = re.compile(rf"{_FOLDER}/.+")
 _RANK = re.compile(rf"{_FOLDER}/(?:\w+/)?rank\d+\.(?:safetensors|engine)")
 _RECORD = re.compile(rf"records/{_FOLDER}(?:/(?:\w+/)?rank\d+\.engine)?\.json")
 _WORK = re.compile(rf"work/({_ID})/(uploads\.json|[0-9a-f]{{8}}/(receipts|staged)/\d+\.(json|bin))")
-_CALIBRATION = re.compile(rf"(calibration/{_ID})/(?:statistics|scales/{_ID})/layer\d+\.safetensors")
+_CALIBRATION = re.compile(
+    rf"(calibration/{_ID})/(?:statistics|scales/{_ID})/layer[\dof.]+\.safetensors"
+)
 _KEPT_MANIFEST = re.compile(rf"{HISTORY}/\d{{8}}T[\d.]+Z-{_ID}\.json")
 _OF_NO_FOLDER = re.compile(
     rf"{MANIFEST}|{_KEPT_MANIFEST.pattern}|{LEASE_NAME.pattern}|timing-caches/[^/]+\.bin"

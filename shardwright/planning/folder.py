@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright import models
-from shardwright.blocks import Model, Split, parameters
+from shardwright.blocks import Split, parameters
 from shardwright.errors import InputError
 from shardwright.formats import Output, Recipe
 from shardwright.formats.hf import checkpoint, choices
@@ -16,14 +16,12 @@ from shardwright.formats.hf.ties import settle_ties
 from shardwright.gpus import Gpu
 from shardwright.options import Options
 from shardwright.planning.blueprint import Blueprint, blueprint_of
+from shardwright.planning.calibration_plans import static_scales
 from shardwright.planning.collector import collector_paused
 from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
-from shardwright.planning.given_scales import with_given_scales
-from shardwright.planning.ranks import calibration_for, supplied_scales
-from shardwright.quantization import Fp8, Unquantized, projections
-from shardwright.tensors import Expr
-from shardwright.tensors.notes import leaves, noted, notes_on
+from shardwright.planning.ranks import supplied_scales
+from shardwright.quantization import Unquantized
 from shardwright.tensors.weight import PROJECTIONS, Weight
 
 TIE = "tie_word_embeddings"
@@ -62,33 +60,12 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     if recipe.scheme.name != "fp8-static":
         blueprint = blueprint_of(described, recipe, output(table), None)
         return replace(blueprint, in_floats=choices.left_in_floats(table))
-    if described.blocks is None or described.outline.has_cross_attention:
-        raise InputError(
-            "static fp8 takes only decoder-only models that have blocks; leave out --calibration "
-            "and --fp8-scales"
-        )
-    coded = {_place(weight.value)[0] for weight in table if weight.quant}
-    floats = (x.path for x in projections(described.blocks) if _place(x.weight)[0] not in coded)
-    static, supplied = (
-        replace(recipe, scheme=Fp8(), excluded=tuple(floats)),
-        supplied_scales(options),
-    )
-    model = with_given_scales(described.blocks, static, source, supplied, False)
-    calibration = calibration_for(described, model, static, options)
-    recipe = replace(recipe, calibration=calibration.recipe.calibration if calibration else None)
-
-    def fitted_output(fitted: Model) -> Output:
-        parts = (leaf for linear in projections(fitted) for leaf in leaves(linear.weight))
-        scales = {_place(leaf): notes_on(leaf) for leaf in parts}
-        return output(
-            [
-                replace(w, value=noted(w.value, scales[_place(w.value)])) if w.quant else w
-                for w in table
-            ]
-        )
-
-    blueprint = blueprint_of(described, recipe, fitted_output(model), None, supplied)
-    return replace(blueprint, calibration=calibration, fitted_output=fitted_output)
+    supplied = supplied_scales(options)
+    table, calibration = static_scales(described, table, options, supplied)
+    recipe = replace(recipe, calibration=calibration.id if calibration else None)
+    blueprint = blueprint_of(described, recipe, output(table), None, supplied)
+    in_floats = choices.left_in_floats(table)
+    return replace(blueprint, calibration=calibration, fitted_output=output, in_floats=in_floats)
 
 
 def _tied(described: Described, table: list[Weight]) -> tuple[list[Weight], dict[str, Any]]:
@@ -125,8 +102,3 @@ def _quantized(
     )
     recipe = replace(recipe, scheme=scheme, excluded=tuple(dict.fromkeys(names)))
     return recipe, choices.quantized(table, scheme.quant, excluded)
-
-
-def _place(value: Expr) -> tuple[str, int]:
-    view = next(value.views())
-    return view.tensor.name, view.first

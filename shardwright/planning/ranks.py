@@ -4,29 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.blocks import Model, Split
-from shardwright.errors import InputError
 from shardwright.formats import FORMATS, Output, Recipe
 from shardwright.formats.trtllm import folded
 from shardwright.gpus import Gpu
 from shardwright.options import Options
-from shardwright.planning.blueprint import (
-    REVISION,
-    Blueprint,
-    blueprint_of,
-    description,
-    fingerprint,
-    inputs_of,
-)
-from shardwright.planning.calibration import REVISION as CALIBRATION_REVISION
-from shardwright.planning.calibration import Calibration, needs_calibration
+from shardwright.planning.blueprint import Blueprint, blueprint_of
+from shardwright.planning.calibration import BlocksCalibration, needs_calibration
+from shardwright.planning.calibration_plans import calibration_of_blocks
 from shardwright.planning.collector import collector_paused
 from shardwright.planning.described import Described
 from shardwright.planning.given_scales import with_given_scales, with_shared_scales
 from shardwright.planning.recipe import settle
 from shardwright.quantization import GroupWise, projections
 from shardwright.sources import read_settings
-from shardwright.sources.samples import read_samples
-from shardwright.sources.tokenizer import is_vocabulary
 
 
 @collector_paused()
@@ -68,27 +58,10 @@ def _still_excluded(before: Model, after: Model, recipe: Recipe) -> tuple[str, .
 
 def calibration_for(
     described: Described, model: Model, recipe: Recipe, options: Options
-) -> Calibration | None:
-    tokenizer, inputs = described.tokenizer, inputs_of(described)
+) -> BlocksCalibration | None:
     if not needs_calibration(model, recipe, options):
         return None
-    tokens = options.calibration_tokens
-    samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
-    has_text = any(isinstance(sample[0], str | dict) for sample in samples)
-    if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
-        raise InputError(
-            "the source has no tokenizer for the --calibration text. Give --tokenizer, or JSON "
-            'Lines with "input_ids"'
-        )
     if isinstance(recipe.scheme, GroupWise):
         # The search needs whole groups.
         model = model.padded(Split(), recipe.scheme.group_size)
-    statistics_id = fingerprint(CALIBRATION_REVISION, inputs, description(model), samples, tokens)
-    return Calibration(
-        model,
-        replace(recipe, calibration=statistics_id),
-        samples,
-        tokens,
-        tokenizer,
-        fingerprint(REVISION, recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales),
-    )
+    return calibration_of_blocks(described, model, recipe, options)
