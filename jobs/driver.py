@@ -159,7 +159,7 @@ class _Job:
         log.info(f"the target is the cluster's GPU, {gpu.name}")
         return gpu
 
-    def _draft(self, default_gpu: Callable[[], Gpu]) -> Draft:
+    def _draft(self, default_gpu: Callable[[], Gpu | None]) -> Draft:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
@@ -173,7 +173,7 @@ class _Job:
             check_can_verify(subject, options)
         if gpu is None and needs_gpu(subject, options):
             draft_job(subject, options, stand_in_gpu(subject, options))
-            gpu = default_gpu()
+            gpu = default_gpu() or stand_in_gpu(subject, options)
         draft = draft_job(subject, options, gpu)
         warn_of_idle_limits(options)
         return draft

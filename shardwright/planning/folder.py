@@ -9,7 +9,7 @@ from shardwright import models
 from shardwright.binding import Config
 from shardwright.binding.prequantized_settings import KEYS, read_method, stated_quantization
 from shardwright.binding.table import decoder_config
-from shardwright.blocks import Model, Split, parameters
+from shardwright.blocks import Split, parameters
 from shardwright.errors import InputError
 from shardwright.formats import Output, Recipe
 from shardwright.formats.hf import checkpoint, choices, servers
@@ -21,17 +21,15 @@ from shardwright.formats.modelopt import SETTINGS_FILE
 from shardwright.gpus import Gpu
 from shardwright.options import Options
 from shardwright.planning.blueprint import Blueprint, blueprint_of
+from shardwright.planning.calibration_plans import static_scales
 from shardwright.planning.collector import collector_paused
 from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
-from shardwright.planning.given_scales import with_given_scales
-from shardwright.planning.ranks import calibration_for, supplied_scales
-from shardwright.quantization import Scheme, projections
+from shardwright.planning.ranks import supplied_scales
+from shardwright.quantization import Scheme
 from shardwright.sources import Source
 from shardwright.sources.documents import read_object
 from shardwright.storage import open_store
-from shardwright.tensors import Expr
-from shardwright.tensors.notes import leaves, noted, notes_on
 from shardwright.tensors.weight import PROJECTIONS, Weight
 
 TIE = "tie_word_embeddings"
@@ -87,33 +85,12 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
     if recipe.scheme.name != "fp8-static":
         blueprint = blueprint_of(described, recipe, output(table), None)
         return replace(blueprint, in_floats=choices.left_in_floats(table, source.adapted))
-    if described.blocks is None or described.outline.has_cross_attention:
-        raise InputError(
-            "static fp8 takes only decoder-only models that have blocks; leave out --calibration "
-            "and --fp8-scales"
-        )
-    coded = {_place(weight.value)[0] for weight in table if weight.quant}
-    floats = (x.path for x in projections(described.blocks) if _place(x.weight)[0] not in coded)
-    static, supplied = (
-        replace(recipe, scheme=Scheme("fp8"), excluded=tuple(floats)),
-        supplied_scales(options),
-    )
-    model = with_given_scales(described.blocks, static, source, supplied, False)
-    calibration = calibration_for(described, model, static, options)
-    recipe = replace(recipe, calibration=calibration.recipe.calibration if calibration else None)
-
-    def fitted_output(fitted: Model) -> Output:
-        parts = (leaf for linear in projections(fitted) for leaf in leaves(linear.weight))
-        scales = {_place(leaf): notes_on(leaf) for leaf in parts}
-        return output(
-            [
-                replace(w, value=noted(w.value, scales[_place(w.value)])) if w.quant else w
-                for w in table
-            ]
-        )
-
-    blueprint = blueprint_of(described, recipe, fitted_output(model), None, supplied)
-    return replace(blueprint, calibration=calibration, fitted_output=fitted_output)
+    supplied = supplied_scales(options)
+    table, calibration = static_scales(described, table, options, supplied)
+    recipe = replace(recipe, calibration=calibration.id if calibration else None)
+    blueprint = blueprint_of(described, recipe, output(table), None, supplied)
+    in_floats = choices.left_in_floats(table, source.adapted)
+    return replace(blueprint, calibration=calibration, fitted_output=output, in_floats=in_floats)
 
 
 def _tied(described: Described, table: list[Weight]) -> tuple[list[Weight], dict[str, Any]]:
@@ -168,8 +145,3 @@ def _quantized(
     names = (w.unit if w.role == "experts" else w.module for w in projections if w.unit in floats)
     recipe = replace(recipe, scheme=scheme, excluded=tuple(dict.fromkeys(names)))
     return recipe, choices.quantized(table, scheme, floats)
-
-
-def _place(value: Expr) -> tuple[str, int]:
-    view = next(value.views())
-    return view.tensor.name, view.first
