@@ -4,9 +4,17 @@ from dataclasses import replace
 from typing import Literal
 
 from shardwright.binding import Config, Weights, activation, require_no_window
+from shardwright.binding.trtllm import (
+    ModelClass,
+    Settings,
+    plain_name,
+    stated_layer,
+)
 from shardwright.blocks import (
     MLP,
     Attention,
+    Block,
+    Branch,
     Embedding,
     Head,
     Layer,
@@ -21,6 +29,11 @@ from shardwright.blocks import (
 
 UNUSED_POSITIONS = 2
 """Position p is row p + 2 of the stored table."""
+NORMS = {
+    "attention": "self_attn_layer_norm",
+    "cross_attention": "encoder_attn_layer_norm",
+    "mlp": "final_layer_norm",
+}
 SYNONYMS = {
     "d_model": "hidden_size",
     "encoder_attention_heads": "num_attention_heads",
@@ -69,6 +82,7 @@ class Bart:
         return Stack(
             role=role,
             vocab_size=self.vocab_size,
+            hidden_size=self.hidden,
             max_positions=length,
             embedding=embedding,
             layers=tuple(self.layer(f"{at}.layers.{n}", role) for n in range(layer_count)),
@@ -89,30 +103,26 @@ class Bart:
             tokens = self.tokens(f"{self.root}shared")
         projection = self.weights.head(self.lm_head, tokens, self.tied)
         if not self.weights.has("final_logits_bias"):
-            return Head.of(projection)
+            return Head(projection)
         bias = self.weights.tensor("final_logits_bias", 1, self.vocab_size).select(0)
-        return Head.of(replace(projection, bias=bias))
+        return Head(replace(projection, bias=bias))
 
     def layer(self, at: str, role: str) -> Layer:
         inner = self.config.count(f"{role}_ffn_dim")
-        layer = Layer(
-            attention_norm=self.norm(f"{at}.self_attn_layer_norm"),
-            attention=self.attention(f"{at}.self_attn", role),
-            mlp_norm=self.norm(f"{at}.final_layer_norm"),
-            mlp=MLP(
-                fc=self.weights.linear(f"{at}.fc1", inner, self.hidden, bias=True),
-                proj=self.weights.linear(f"{at}.fc2", self.hidden, inner, bias=True),
-                activation=activation(self.config, "activation_function", "gelu"),
-            ),
-            post_norm=self.post_norm,
+        blocks: dict[str, Block] = {"attention": self.attention(f"{at}.self_attn", role)}
+        if role == "decoder":
+            cross = self.attention(f"{at}.encoder_attn", role)
+            blocks["cross_attention"] = replace(cross, kind="cross")
+        blocks["mlp"] = MLP(
+            up_proj=self.weights.linear(f"{at}.fc1", inner, self.hidden, bias=True),
+            down_proj=self.weights.linear(f"{at}.fc2", self.hidden, inner, bias=True),
+            activation=activation(self.config, "activation_function", "gelu"),
         )
-        if role == "encoder":
-            return layer
-        return replace(
-            layer,
-            cross_attention_norm=self.norm(f"{at}.encoder_attn_layer_norm"),
-            cross_attention=replace(self.attention(f"{at}.encoder_attn", role), kind="cross"),
+        branches = (
+            Branch(name, self.norm(f"{at}.{NORMS[name]}"), block, post_norm=self.post_norm)
+            for name, block in blocks.items()
         )
+        return Layer.of(*branches)
 
     def attention(self, at: str, role: str) -> Attention:
         def projection(name: str) -> Linear:
@@ -140,3 +150,49 @@ class MBart(Bart):
     family = "mbart"
     post_norm = False
     default_tokens = replace(Bart.default_tokens, decoder_start=None)
+
+
+class BartClass(ModelClass):
+    takes_prompt_table = False
+    ini_model_type = "bart"
+
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        layer = stated_layer(stack)
+        assert stack.embedding
+        settings = {
+            "model_type": "bart",
+            "hidden_act": plain_name(layer.mlp),
+            "q_scaling": 1.0,
+            "layernorm_type": 0,
+            "layernorm_position": int(layer.post_norm),
+            "mlp_type": 0,
+            "gated_act": False,
+            "relative_attention": False,
+            "max_distance": 0,
+            "num_buckets": 0,
+            "has_position_embedding": True,
+            "has_embedding_layernorm": True,
+            "has_embedding_scale": stack.embedding.scale != 1,
+            "has_attention_qkvo_bias": True,
+            "has_mlp_bias": True,
+            "has_model_final_layernorm": stack.final_norm is not None,
+        }
+        if not stack.head:
+            return settings | {"architecture": "EncoderModel"}
+        encoder, tokens = stated_layer(model.stacks[0]).attention, model.tokens
+        return settings | {
+            "has_lm_head_bias": stack.head.projection.bias is not None,
+            "encoder_hidden_size": stack.hidden_size,
+            "encoder_num_heads": encoder.heads,
+            "encoder_head_size": encoder.head_size,
+            "rescale_before_lm_head": False,
+            "skip_cross_kv": False,
+            "use_implicit_relative_attention": False,
+            "decoder_start_token_id": tokens.decoder_start,
+            "bos_token_id": tokens.bos,
+            "eos_token_id": next(iter(tokens.eos), None),
+            "pad_token_id": tokens.pad,
+        }
+
+
+TRTLLM = BartClass("DecoderModel", since=(0, 10))

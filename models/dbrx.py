@@ -9,8 +9,15 @@ from shardwright.binding import (
     require_no_window,
     top_k,
 )
+from shardwright.binding.trtllm import (
+    ModelClass,
+    Settings,
+    feed_forward_settings,
+    stated_layer,
+)
 from shardwright.blocks import (
     Attention,
+    Branch,
     Embedding,
     Experts,
     Head,
@@ -36,21 +43,22 @@ def describe(config: Config, weights: Weights) -> Model:
 
     def layer(index: int) -> Layer:
         at = f"{root}blocks.{index}"
-        return Layer(
-            attention_norm=norm(f"{at}.norm_attn_norm.norm_1"),
-            attention=_attention(config, weights, f"{at}.norm_attn_norm.attn"),
-            mlp_norm=norm(f"{at}.norm_attn_norm.norm_2"),
-            mlp=_experts(config.section("ffn_config"), weights, f"{at}.ffn", hidden),
+        attention = _attention(config, weights, f"{at}.norm_attn_norm.attn")
+        experts = _experts(config.section("ffn_config"), weights, f"{at}.ffn", hidden)
+        return Layer.of(
+            Branch("attention", norm(f"{at}.norm_attn_norm.norm_1"), attention),
+            Branch("mlp", norm(f"{at}.norm_attn_norm.norm_2"), experts),
         )
 
     tokens = weights.tokens(f"{root}wte", vocab_size, hidden, tied)
     decoder = Stack(
         vocab_size=vocab_size,
+        hidden_size=hidden,
         max_positions=positions,
         embedding=Embedding(tokens),
         layers=tuple(map(layer, range(layer_count))),
         final_norm=norm(f"{root}norm_f"),
-        head=Head.of(weights.head("lm_head", tokens, tied)),
+        head=Head(weights.head("lm_head", tokens, tied)),
     )
     return Model(family="dbrx", decoder=decoder)
 
@@ -92,10 +100,23 @@ def _experts(section: Config, weights: Weights, at: str, hidden: int) -> Experts
     spans = [range(start, start + inner) for start in range(0, count * inner, inner)]
     return Experts.of(
         router,
-        activated=[Linear(w1).take_outputs(span) for span in spans],
-        linear=[Linear(v1).take_outputs(span) for span in spans],
+        gate=[Linear(w1).take_outputs(span) for span in spans],
+        up=[Linear(v1).take_outputs(span) for span in spans],
         down=[Linear(w2.transpose()).take_inputs(span) for span in spans],
         activation=activation(section.section("ffn_act_fn"), "name", "silu"),
         top_k=top_k(section, "moe_top_k", count, 1),
         norm_order=section.number("moe_normalize_expert_weights", None),
     )
+
+
+class DbrxClass(ModelClass):
+    takes_prompt_table = takes_adapters = False
+
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        return feed_forward_settings(stack) | {
+            "clip_qkv": stated_layer(stack).attention.clip_qkv,
+            "bias": False,
+        }
+
+
+TRTLLM = DbrxClass("DbrxForCausalLM", since=(0, 10))

@@ -88,11 +88,12 @@ _GEMMA4 = replace(MOE, roles={r"router\.proj": "router", r"per_layer_\w+": "carr
 _LLAMA4 = Family(stackings=("inputs_first",))
 
 FAMILIES: dict[str, Family] = {
-    "bart": replace(_BART, blocks=bart.Bart.describe),
+    "bart": replace(_BART, blocks=bart.Bart.describe, trtllm=bart.TRTLLM),
     "dbrx": Family(
         prefix=r"(transformer\.)?blocks",
         roles={r"norm_attn_norm\.attn\.\w+": "attention", r"ffn\.router\.layer": "router"},
         blocks=dbrx.describe,
+        trtllm=dbrx.TRTLLM,
     ),
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
@@ -102,6 +103,7 @@ FAMILIES: dict[str, Family] = {
         fits_float16=True,
         has_folder=False,
         blocks=fastertransformer_gpt.FasterTransformerGpt.describe,
+        trtllm=fastertransformer_gpt.TRTLLM,
     ),
     "gemma3": USUAL,
     "gemma3_text": USUAL,
@@ -113,10 +115,14 @@ FAMILIES: dict[str, Family] = {
         _DEEPSEEK_V3, roles={r"self_attn\..*": "carried"}, stored_names=_FORGET_GATE
     ),
     "glm_moe_dsa": _DEEPSEEK_V3,
-    "gpt2": replace(_GPT2, is_conv1d=True, blocks=gpt2.describe),
-    "gpt_bigcode": replace(_GPT2, blocks=gpt_bigcode.GptBigCode.describe),
+    "gpt2": replace(
+        _GPT2, is_conv1d=True, blocks=gpt2.describe, trtllm=gpt2.TRTLLM, alias="santacoder"
+    ),
+    "gpt_bigcode": replace(
+        _GPT2, blocks=gpt_bigcode.GptBigCode.describe, trtllm=gpt_bigcode.TRTLLM
+    ),
     "gpt_oss": Family(stackings=("interleaved",)),
-    "grok1": Family(has_folder=False, blocks=grok1.describe),
+    "grok1": Family(has_folder=False, blocks=grok1.describe, trtllm=grok1.TRTLLM),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_k25": replace(
         _DEEPSEEK_V3,
@@ -132,10 +138,10 @@ FAMILIES: dict[str, Family] = {
     ),
     "kimi_k3": replace(_KIMI_LINEAR, prefix=_KIMI_PREFIX),
     "kimi_linear": _KIMI_LINEAR,
-    "llama": Family(blocks=llama.Llama.describe),
+    "llama": Family(blocks=llama.Llama.describe, trtllm=llama.TRTLLM),
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
-    "mbart": replace(_BART, blocks=bart.MBart.describe),
+    "mbart": replace(_BART, blocks=bart.MBart.describe, trtllm=bart.TRTLLM),
     "minimax_m2": MOE,
     "minimax_m3_vl": replace(
         MOE,
@@ -143,9 +149,9 @@ FAMILIES: dict[str, Family] = {
         groups=(("q_proj", "k_proj", "v_proj", "index_q_proj", "index_k_proj"),),
         stored_names=((r"indexer\.([qk])_proj", r"index_\1_proj"),),
     ),
-    "mistral": Family(blocks=mistral.Mistral.describe),
+    "mistral": Family(blocks=mistral.Mistral.describe, trtllm=mistral.TRTLLM),
     "mistral3": USUAL,
-    "mixtral": replace(MOE, blocks=mixtral.Mixtral.describe),
+    "mixtral": replace(MOE, blocks=mixtral.Mixtral.describe, trtllm=mixtral.TRTLLM),
     "nemotron_h": Family(
         prefix=r"(backbone|model)\.layers",
         roles={
@@ -156,18 +162,21 @@ FAMILIES: dict[str, Family] = {
             r"mixer\.fc[12]_latent_proj": "carried",
         },
     ),
-    "phi3": Family(blocks=phi3.Phi3.describe),
+    "phi3": Family(blocks=phi3.Phi3.describe, trtllm=phi3.TRTLLM),
     "phi3small": Family(
-        ties_by_default=True, has_folder=False, blocks=phi3small.Phi3Small.describe
+        ties_by_default=True,
+        has_folder=False,
+        blocks=phi3small.Phi3Small.describe,
+        trtllm=phi3small.TRTLLM,
     ),
-    "qwen2": Family(blocks=qwen2.Qwen2.describe),
+    "qwen2": Family(blocks=qwen2.Qwen2.describe, trtllm=qwen2.TRTLLM),
     "qwen2_5_vl": USUAL,
-    "qwen3": Family(blocks=qwen3.Qwen3.describe),
+    "qwen3": Family(blocks=qwen3.Qwen3.describe, trtllm=qwen3.TRTLLM),
     "qwen3_5": _QWEN3_NEXT,
     "qwen3_5_moe": _QWEN3_NEXT,
     "qwen3_5_moe_text": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_NEXT,
-    "qwen3_moe": replace(MOE, blocks=qwen3_moe.Qwen3Moe.describe),
+    "qwen3_moe": replace(MOE, blocks=qwen3_moe.Qwen3Moe.describe, trtllm=qwen3_moe.TRTLLM),
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl": USUAL,
     "qwen3_vl_moe": Family(stackings=("inputs_first", "outputs_first")),
@@ -176,11 +185,14 @@ FAMILIES: dict[str, Family] = {
         roles={r"mlp\.c_(fc|proj)": "mlp"},
         ties_by_default=True,
         blocks=starcoder2.StarCoder2.describe,
+        trtllm=starcoder2.TRTLLM,
     ),
     "vision-encoder-decoder": replace(
         _BART,
         prefix=r"decoder\.model\.decoder\.layers",
         without_blocks=nougat.VISION_ENCODER,
         blocks=nougat.describe,
+        trtllm=bart.TRTLLM,
+        alias="nougat",
     ),
 }

@@ -8,6 +8,7 @@ from shardwright.blocks import (
     MLP,
     Activation,
     Attention,
+    Branch,
     Embedding,
     Head,
     Layer,
@@ -21,7 +22,7 @@ from shardwright.blocks import (
     ungrouped,
 )
 from shardwright.errors import InputError
-from shardwright.models.gpt2 import score_scale
+from shardwright.models.gpt2 import GptClass, score_scale
 from shardwright.tensors import Expr, Fill, concat
 
 GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu_tanh", "reglu": "relu"}
@@ -57,31 +58,31 @@ class FasterTransformerGpt:
         tied = config.flag("tie_word_embeddings", True)
         return Stack(
             vocab_size=vocab_size,
+            hidden_size=hidden,
             max_positions=length,
             embedding=Embedding(tokens, positions),
             layers=tuple(map(self.layer, range(config.count("num_hidden_layers")))),
             final_norm=final_norm,
-            head=Head.of(weights.head("model.lm_head", tokens, tied)),
+            head=Head(weights.head("model.lm_head", tokens, tied)),
         )
 
     def layer(self, index: int) -> Layer:
         at, heads = f"model.layers.{index}", self.config.count("num_attention_heads")
         is_multi_query = self.config.flag("multi_query_mode", False)
-        return Layer(
-            attention_norm=self.norm(f"{at}.input_layernorm"),
-            attention=Attention(
-                qkv=self.qkv(f"{at}.attention.query_key_value", is_multi_query),
-                dense=self.joined_by_input(f"{at}.attention.dense", self.hidden),
-                heads=heads,
-                kv_heads=1 if is_multi_query else heads,
-                head_size=self.head_size,
-                score_scale=score_scale(self.config, self.head_size, index),
-                rotary=self.rotary() if self.positions.startswith("rope") else None,
-                alibi=self.positions == "alibi",
-            ),
-            mlp_norm=self.norm(f"{at}.post_attention_layernorm"),
-            mlp=self.mlp(f"{at}.mlp"),
-            post_norm=self.post_norm,
+        attention = Attention(
+            qkv=self.qkv(f"{at}.attention.query_key_value", is_multi_query),
+            dense=self.joined_by_input(f"{at}.attention.dense", self.hidden),
+            heads=heads,
+            kv_heads=1 if is_multi_query else heads,
+            head_size=self.head_size,
+            score_scale=score_scale(self.config, self.head_size, index),
+            rotary=self.rotary() if self.positions.startswith("rope") else None,
+            alibi=self.positions == "alibi",
+        )
+        first, second = (self.norm(f"{at}.{x}_layernorm") for x in ("input", "post_attention"))
+        return Layer.of(
+            Branch("attention", first, attention, post_norm=self.post_norm),
+            Branch("mlp", second, self.mlp(f"{at}.mlp"), post_norm=self.post_norm),
         )
 
     def qkv(self, at: str, is_multi_query: bool) -> Linear:
@@ -103,14 +104,15 @@ class FasterTransformerGpt:
     def mlp(self, at: str) -> MLP:
         inner = self.config.count("intermediate_size")
         mlp = MLP(
-            fc=self.joined_by_output(f"{at}.dense_h_to_4h", inner // self.ranks),
-            proj=self.joined_by_input(f"{at}.dense_4h_to_h", inner),
+            up_proj=self.joined_by_output(f"{at}.dense_h_to_4h", inner // self.ranks),
+            down_proj=self.joined_by_input(f"{at}.dense_4h_to_h", inner),
             activation=activation(self.config, "activation_function", "gelu", KNOWN),
         )
         if self.config.text("activation_function") not in GATED:
             return mlp
-        gate = self.joined_by_output(f"{at}.dense_h_to_4h.gate", inner // self.ranks)
-        return replace(mlp, gating="separate", gate=gate)
+        # In these folders `gate` is the matrix that is not activated.
+        up = self.joined_by_output(f"{at}.dense_h_to_4h.gate", inner // self.ranks)
+        return replace(mlp, gating="separate", gate_proj=mlp.up_proj, up_proj=up)
 
     def norm(self, at: str) -> Norm:
         weight = self.weights.tensor(f"{at}.weight", self.hidden)
@@ -143,3 +145,6 @@ class FasterTransformerGpt:
         if is_optional and not self.weights.has(name):
             return Fill((size,))
         return self.weights.tensor(name, size)
+
+
+TRTLLM = GptClass("GPTForCausalLM", variant="gpt2")

@@ -1,7 +1,7 @@
 """StarCoder and the converted SantaCoder: GPT-2's names, with matrices stored `[out, in]`."""
 
 from shardwright.blocks import Linear, Stack, ungrouped
-from shardwright.models.gpt2 import Gpt2
+from shardwright.models.gpt2 import Gpt2, GptClass
 
 
 class GptBigCode(Gpt2):
@@ -19,3 +19,6 @@ class GptBigCode(Gpt2):
         return ungrouped(
             self.linear(f"{at}.c_attn", outputs, self.hidden), kv_heads, self.head_size
         )
+
+
+TRTLLM = GptClass("GPTForCausalLM", variant="starcoder")

@@ -1,8 +1,21 @@
 """Grok-1, from xAI's files: int8 matrices stored `[in, out]`, and a norm on each block's output."""
 
+from dataclasses import replace
+
 from shardwright.binding import Config, Rope, Weights, kv_heads, top_k
+from shardwright.binding.trtllm import (
+    ModelClass,
+    Settings,
+    Target,
+    first_experts,
+    gated_name,
+    moe_settings,
+    stated_layer,
+    unless_same,
+)
 from shardwright.blocks import (
     Attention,
+    Branch,
     Embedding,
     Experts,
     Head,
@@ -17,6 +30,7 @@ from shardwright.blocks import (
     fuse,
 )
 from shardwright.tensors import Quantized
+from shardwright.tensors.scales import scaled
 
 RELEASE = {
     "vocab_size": 131072,
@@ -46,23 +60,22 @@ def describe(config: Config, weights: Weights) -> Model:
 
     def layer(index: int) -> Layer:
         at = f"transformer/decoder_layer_{index}"
-        return Layer(
-            attention_norm=norm(f"{at}/rms_norm"),
-            attention=_attention(config, weights, f"{at}/multi_head_attention"),
-            attention_output_norm=norm(f"{at}/rms_norm_1"),
-            mlp_norm=norm(f"{at}/rms_norm_2"),
-            mlp=_experts(config, weights, at),
-            mlp_output_norm=norm(f"{at}/rms_norm_3"),
+        attention = _attention(config, weights, f"{at}/multi_head_attention")
+        experts = _experts(config, weights, at)
+        return Layer.of(
+            Branch("attention", norm(f"{at}/rms_norm"), attention, norm(f"{at}/rms_norm_1")),
+            Branch("mlp", norm(f"{at}/rms_norm_2"), experts, norm(f"{at}/rms_norm_3")),
         )
 
     table = weights.tensor("language_model/in_out_embed", vocab_size, hidden)
     decoder = Stack(
         vocab_size=vocab_size,
+        hidden_size=hidden,
         max_positions=config.count("max_position_embeddings"),
         embedding=Embedding(Table(table), scale=config.number("embedding_multiplier_scale")),
         layers=tuple(map(layer, range(config.count("num_hidden_layers")))),
         final_norm=norm("language_model/rms_norm"),
-        head=Head.of(Linear(table), config.number("output_multiplier_scale")),
+        head=Head(Linear(table), config.number("output_multiplier_scale")),
     )
     return Model(family="grok1", decoder=decoder, tokens=SpecialTokens(bos=1, eos=(2,), pad=0))
 
@@ -92,8 +105,8 @@ def _experts(config: Config, weights: Weights, at: str) -> Experts:
     blocks = _scale_blocks(config, inner)
     return Experts.of(
         Linear(weights.tensor(f"{at}/router", hidden, count).transpose()),
-        activated=_linears(weights, f"{at}/moe/linear", (count, hidden, inner)),
-        linear=_linears(weights, f"{at}/moe/linear_v", (count, hidden, inner)),
+        gate=_linears(weights, f"{at}/moe/linear", (count, hidden, inner)),
+        up=_linears(weights, f"{at}/moe/linear_v", (count, hidden, inner)),
         down=_linears(weights, f"{at}/moe/linear_1", (count, inner, hidden), blocks),
         activation="gelu_tanh",
         top_k=top_k(config, "num_experts_per_tok", count, 2),
@@ -117,3 +130,32 @@ def _linears(weights: Weights, name: str, shape: tuple[int, ...], blocks: int = 
     if len(shape) == 3:
         pairs = [(values.select(n), scales.select(n)) for n in range(shape[0])]
     return [Linear(Quantized(matrix.transpose(), rows.transpose())) for matrix, rows in pairs]
+
+
+class Grok1Class(ModelClass):
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        attention, experts = stated_layer(stack).attention, first_experts(stack)
+        assert experts
+        assert stack.embedding
+        assert stack.head
+        return {
+            "hidden_act": gated_name(experts),
+            "attn_bias": False,
+            **{f"moe_{key}": value for key, value in moe_settings(experts).items()},
+            "max_attn_value": attention.score_cap,
+            "attn_output_multiplier": attention.score_scale,
+            "embedding_multiplier_scale": stack.embedding.scale,
+            "output_multiplier_scale": stack.head.scale,
+        }
+
+    def folded(self, model: Model, target: Target) -> Model:
+        """It multiplies embeddings by the release's number, whatever its config says."""
+        embedding = model.decoder.embedding
+        assert embedding
+        scale = unless_same(embedding.scale, RELEASE["embedding_multiplier_scale"])
+        weight = scaled(embedding.tokens.weight, embedding.scale / scale)
+        embedding = replace(embedding, tokens=replace(embedding.tokens, weight=weight), scale=scale)
+        return replace(model, decoder=replace(model.decoder, embedding=embedding))
+
+
+TRTLLM = Grok1Class("Grok1ModelForCausalLM", since=(0, 11))

@@ -13,9 +13,16 @@ from shardwright.binding import (
     require_no_window,
     rotary,
 )
+from shardwright.binding.trtllm import (
+    ModelClass,
+    Settings,
+    feed_forward_settings,
+    stated_layer,
+)
 from shardwright.blocks import (
     MLP,
     Attention,
+    Branch,
     Embedding,
     FeedForward,
     Head,
@@ -61,19 +68,26 @@ class Llama:
         tokens = weights.tokens(f"{root}embed_tokens", vocab_size, self.hidden, tied)
         return Stack(
             vocab_size=vocab_size,
+            hidden_size=self.hidden,
             max_positions=self.max_positions,
             embedding=Embedding(tokens),
             layers=tuple(self.layer(f"{root}layers.{n}", n) for n in range(self.layer_count)),
             final_norm=self.norm(root + self.final_norm, self.hidden),
-            head=Head.of(weights.head("lm_head", tokens, tied)),
+            head=Head(weights.head("lm_head", tokens, tied)),
         )
 
     def layer(self, at: str, index: int) -> Layer:
-        return Layer(
-            attention_norm=self.norm(f"{at}.input_layernorm", self.hidden),
-            attention=self.attention(f"{at}.self_attn", index),
-            mlp_norm=self.norm(f"{at}.post_attention_layernorm", self.hidden),
-            mlp=self.feed_forward(at, index),
+        return Layer.of(
+            Branch(
+                "attention",
+                self.norm(f"{at}.input_layernorm", self.hidden),
+                self.attention(f"{at}.self_attn", index),
+            ),
+            Branch(
+                "mlp",
+                self.norm(f"{at}.post_attention_layernorm", self.hidden),
+                self.feed_forward(at, index),
+            ),
         )
 
     def norm(self, at: str, size: int) -> Norm:
@@ -114,11 +128,23 @@ class Llama:
 
     def feed_forward(self, at: str, index: int) -> FeedForward:
         inner, bias = self.config.count("intermediate_size"), self.has_bias("mlp")
-        # The source's gate_proj is the activated branch, which TensorRT-LLM calls fc.
         return MLP(
-            fc=self.weights.linear(f"{at}.mlp.gate_proj", inner, self.hidden, bias),
-            gate=self.weights.linear(f"{at}.mlp.up_proj", inner, self.hidden, bias),
-            proj=self.weights.linear(f"{at}.mlp.down_proj", self.hidden, inner, bias),
+            gate_proj=self.weights.linear(f"{at}.mlp.gate_proj", inner, self.hidden, bias),
+            up_proj=self.weights.linear(f"{at}.mlp.up_proj", inner, self.hidden, bias),
+            down_proj=self.weights.linear(f"{at}.mlp.down_proj", self.hidden, inner, bias),
             activation=activation(self.config, "hidden_act", "silu"),
             gating="separate",
         )
+
+
+class LlamaClass(ModelClass):
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        layer = stated_layer(stack)
+        return {
+            **feed_forward_settings(stack),
+            "attn_bias": layer.attention.qkv.bias is not None,
+            "mlp_bias": layer.mlp.down_proj.bias is not None,
+        }
+
+
+TRTLLM = LlamaClass("LlamaForCausalLM")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from shardwright.binding import layer_slides, sliding_window
-from shardwright.models.llama import Llama
+from shardwright.models.llama import Llama, LlamaClass
 
 
 class Mistral(Llama):
@@ -28,3 +28,6 @@ class Mistral(Llama):
     def slides(self, index: int) -> bool:
         """Where there is no `layer_types`."""
         return True
+
+
+TRTLLM = LlamaClass("MistralForCausalLM")

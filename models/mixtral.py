@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from shardwright.binding import activation, top_k
 from shardwright.blocks import Experts, FeedForward, Linear
-from shardwright.models.llama import Llama
+from shardwright.models.llama import Llama, LlamaClass
 from shardwright.models.mistral import Mistral
 
 
@@ -29,7 +29,7 @@ def experts(
     default_top_k: int,
     norm_order: float | None,
 ) -> Experts:
-    """Stored one by one under `names` (activated, linear, down), or fused by transformers 5."""
+    """Stored one by one under `names` (gate, up, down), or fused by transformers 5."""
     config, weights, hidden = model.config, model.weights, model.hidden
     count = config.count(config.synonym("num_local_experts", "num_experts"))
     router = weights.linear(f"{at}.gate", count, hidden)
@@ -39,11 +39,14 @@ def experts(
 
     if weights.has(f"{at}.experts.gate_up_proj"):
         fused = weights.stacked_linears(f"{at}.experts.gate_up_proj", count, 2 * inner, hidden)
-        activated, linear = map(list, zip(*(layer.halves() for layer in fused), strict=True))
+        gate, up = map(list, zip(*(layer.halves() for layer in fused), strict=True))
         down = weights.stacked_linears(f"{at}.experts.down_proj", count, hidden, inner)
     else:
-        activated, linear = (each(name, inner, hidden) for name in names[:2])
+        gate, up = (each(name, inner, hidden) for name in names[:2])
         down = each(names[2], hidden, inner)
     function = activation(config, "hidden_act", "silu")
     chosen = top_k(config, "num_experts_per_tok", count, default_top_k)
-    return Experts.of(router, activated, linear, down, function, chosen, norm_order)
+    return Experts.of(router, gate, up, down, function, chosen, norm_order)
+
+
+TRTLLM = LlamaClass("MixtralForCausalLM")

@@ -1,10 +1,17 @@
 """Phi-3-small: grouped QKV, gegelu, muP multipliers, block-sparse layers and dummy tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from shardwright.binding import Rope
+from shardwright.binding.trtllm import (
+    Limit,
+    ModelClass,
+    Settings,
+    Target,
+    stated_layer,
+)
 from shardwright.blocks import (
     MLP,
     Attention,
@@ -12,11 +19,15 @@ from shardwright.blocks import (
     FeedForward,
     Linear,
     LinearScaling,
+    LongRope,
+    Model,
     Norm,
     Rotary,
+    Split,
     Stack,
     ungrouped,
 )
+from shardwright.models import phi3
 from shardwright.models.llama import Llama
 
 DUMMY_TOKENS = (100256, 100258, 100259, 100260, 100264, 100265, *range(100267, 100352))
@@ -100,9 +111,63 @@ class Phi3Small(Llama):
         self.config.require("hidden_act", "gegelu")
         inner = self.config.count("ff_intermediate_size")
         return MLP(
-            fc=self.weights.linear(f"{at}.mlp.up_proj", 2 * inner, self.hidden, bias=True),
-            proj=self.weights.linear(f"{at}.mlp.down_proj", self.hidden, inner, bias=True),
+            up_proj=self.weights.linear(f"{at}.mlp.up_proj", 2 * inner, self.hidden, bias=True),
+            down_proj=self.weights.linear(f"{at}.mlp.down_proj", self.hidden, inner, bias=True),
             activation="gegelu",
             gating="interleaved",
             limit=self.config.number("gegelu_limit", None),
         )
+
+
+class Phi3SmallClass(ModelClass):
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        attentions = stack.self_attentions
+        first, mlp = stated_layer(stack).attention, stated_layer(stack).mlp
+        assert mlp.kind == "dense"
+        assert stack.embedding
+        assert stack.head
+        dense_layers = (n for n, attention in enumerate(attentions) if not attention.sparsity)
+        # With no sparse layer the pattern is never used, but the class still wants one.
+        pattern = next((attention.sparsity for attention in attentions if attention.sparsity), None)
+        settings = {
+            **phi3.TRTLLM.settings(model, stack),
+            "gegelu_limit": mlp.limit,
+            "mup_embedding_multiplier": stack.embedding.scale,
+            "mup_width_multiplier": 1 / stack.head.scale,
+            "mup_attn_multiplier": first.score_scale * first.head_size,
+            "mup_use_scaling": True,
+            "dense_attention_every_n_layers": next(dense_layers, len(attentions)) + 1,
+            "blocksparse_block_size": pattern.block_size if pattern else 64,
+            "blocksparse_homo_head_pattern": not (pattern and pattern.head_step),
+            "blocksparse_num_local_blocks": pattern.local_blocks if pattern else 16,
+            "blocksparse_vertical_stride": pattern.vertical_stride if pattern else 8,
+        }
+        if first.rotary and isinstance(scaling := first.rotary.scaling, LongRope):
+            settings["longrope_short_mscale"] = scaling.short_magnitude
+            settings["longrope_long_mscale"] = scaling.long_magnitude
+        return settings
+
+    def limits(self, model: Model, target: Target) -> Iterator[Limit]:
+        yield from phi3.TRTLLM.limits(model, target)
+        sparse = next((a for a in model.decoder.self_attentions if a.sparsity), None)
+        if sparse and not _keeps_sparse_pattern(sparse, target.split.tp):
+            sizes = (n for n in range(1, sparse.heads + 1) if not sparse.misfit(Split(n)))
+            fitting = ", ".join(str(n) for n in sizes if _keeps_sparse_pattern(sparse, n))
+            yield Limit(
+                "its block-sparse mask numbers the heads from 0 on each rank", f"use --tp {fitting}"
+            )
+
+    def score_scale(self, stack: Stack, target: Target) -> float:
+        return 1 / stated_layer(stack).attention.head_size
+
+
+def _keeps_sparse_pattern(attention: Attention, tp: int) -> bool:
+    """The kernel derives both a head's number and the step between heads from the rank's heads."""
+    pattern, own = attention.sparsity, attention.heads // tp
+    assert pattern
+    step = max(1, pattern.vertical_stride // own) if pattern.head_step else 0
+    shifts = (head % own * step - head * pattern.head_step for head in range(attention.heads))
+    return not any(shift % pattern.vertical_stride for shift in shifts)
+
+
+TRTLLM = Phi3SmallClass("Phi3SmallForCausalLM", since=(0, 11))

@@ -1,9 +1,16 @@
 """Qwen2 and Qwen2.5: Llama with biases on Q, K and V, and a window that later layers may use."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from shardwright.blocks import Stack
+from shardwright.binding.trtllm import (
+    Limit,
+    Settings,
+    Target,
+    stated_layer,
+)
+from shardwright.blocks import Model, Stack
+from shardwright.models.llama import LlamaClass
 from shardwright.models.mistral import Mistral
 
 
@@ -26,3 +33,21 @@ class Qwen2(Mistral):
         key = "max_window_layers"
         is_zero = self.config.has(key) and self.config.values[key] == 0
         return is_zero or index >= self.config.count(key, 28)
+
+
+class QwenClass(LlamaClass):
+    qk_norm_epsilon = 1e-5
+
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        own = {"qwen_type": model.family, "seq_length": stack.max_positions}
+        return super().settings(model, stack) | own
+
+    def limits(self, model: Model, target: Target) -> Iterator[Limit]:
+        if stated_layer(model.decoder).attention.dense.bias:
+            yield Limit("its Qwen class leaves out the bias of the attention's output")
+        if target.algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+            reason = "its Qwen class cannot call its per-token FP8 attention"
+            yield Limit(reason, "choose another --quant")
+
+
+TRTLLM = QwenClass("Qwen2ForCausalLM")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from shardwright.blocks import Attention
-from shardwright.models.qwen2 import Qwen2
+from shardwright.models.qwen2 import Qwen2, QwenClass
 
 
 class Qwen3(Qwen2):
@@ -21,3 +21,6 @@ class Qwen3(Qwen2):
             q_norm=self.norm(f"{at}.q_norm", self.head_size),
             k_norm=self.norm(f"{at}.k_norm", self.head_size),
         )
+
+
+TRTLLM = QwenClass("Qwen3ForCausalLM", since=(1, 1))

@@ -3,8 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from shardwright.blocks import FeedForward
+from shardwright.binding.trtllm import (
+    Settings,
+    first_experts,
+    stated_layer,
+)
+from shardwright.blocks import FeedForward, Model, Stack
 from shardwright.models.mixtral import experts
+from shardwright.models.qwen2 import QwenClass
 from shardwright.models.qwen3 import Qwen3
 
 
@@ -24,3 +30,12 @@ class Qwen3Moe(Qwen3):
         names, inner = ("gate_proj", "up_proj", "down_proj"), config.count("moe_intermediate_size")
         norm_order = 1.0 if config.flag("norm_topk_prob", False) else None
         return experts(self, f"{at}.mlp", names, inner, 8, norm_order)
+
+
+class QwenMoeClass(QwenClass):
+    def settings(self, model: Model, stack: Stack) -> Settings:
+        width = (first_experts(stack) or stated_layer(stack).mlp).width
+        return super().settings(model, stack) | {"moe_intermediate_size": width}
+
+
+TRTLLM = QwenMoeClass("Qwen3MoeForCausalLM", since=(1, 1))

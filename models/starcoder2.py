@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from shardwright.binding import activation
 from shardwright.blocks import MLP, FeedForward, Norm
+from shardwright.models.gpt2 import GptClass
 from shardwright.models.mistral import Mistral
 
 
@@ -24,7 +25,10 @@ class StarCoder2(Mistral):
     def feed_forward(self, at: str, index: int) -> FeedForward:
         inner, bias = self.config.count("intermediate_size"), self.has_bias("mlp")
         return MLP(
-            fc=self.weights.linear(f"{at}.mlp.c_fc", inner, self.hidden, bias),
-            proj=self.weights.linear(f"{at}.mlp.c_proj", self.hidden, inner, bias),
+            up_proj=self.weights.linear(f"{at}.mlp.c_fc", inner, self.hidden, bias),
+            down_proj=self.weights.linear(f"{at}.mlp.c_proj", self.hidden, inner, bias),
             activation=activation(self.config, "hidden_act", "gelu_pytorch_tanh"),
         )
+
+
+TRTLLM = GptClass("GPTForCausalLM")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from shardwright.binding.config import Config
+from shardwright.binding.trtllm import ModelClass
 from shardwright.binding.weights import Weights
 from shardwright.blocks import Model
 from shardwright.tensors.weight import Role, Stacking
@@ -54,3 +55,7 @@ class Family:
     """Whether any server loads it from a Hugging Face folder."""
     blocks: Callable[[Config, Weights], Model] | None = None
     """Describes it for rank files and engines."""
+    trtllm: ModelClass | None = None
+    """Without one, only the engines of the rtx and tensorrt builders run its rank files."""
+    alias: str | None = None
+    """Another name that `blocks` may give as the model's family."""

@@ -1,19 +1,31 @@
-"""The typed parts that a model is described with. Each knows how to shard itself."""
+"""The typed parts that a model is described with.
+
+A block's file has its fields, how it shards, the nodes that it emits, the state that it keeps and
+its record in a manifest. It is handed an `Emitter`, and imports `shardwright.graph` only for types.
+"""
 
 from shardwright.blocks.attention import Attention, BlockSparsity, ungrouped
-from shardwright.blocks.embedding import Embedding, Head
-from shardwright.blocks.feed_forward import MLP, Activation, Experts, FeedForward
-from shardwright.blocks.model import Layer, Model, Outline, SpecialTokens, Stack
-from shardwright.blocks.parameters import Linear, Norm, Parameter, Table, fuse
+from shardwright.blocks.block import Block
+from shardwright.blocks.embedding import Embedding, Table
+from shardwright.blocks.experts import Experts, FeedForward
+from shardwright.blocks.head import Head
+from shardwright.blocks.layer import Branch, Layer
+from shardwright.blocks.linear import Linear, fuse
+from shardwright.blocks.mlp import MLP, Activation
+from shardwright.blocks.model import Model, Outline, SpecialTokens
+from shardwright.blocks.norm import Norm
 from shardwright.blocks.rotary import LinearScaling, Llama3Scaling, LongRope, Rotary, YarnScaling
 from shardwright.blocks.split import Rank, Split
-from shardwright.blocks.walk import map_parameters, parameters
+from shardwright.blocks.stack import Stack
+from shardwright.blocks.walk import Parameter, map_parameters, parameters
 
 __all__ = [
     "MLP",
     "Activation",
     "Attention",
+    "Block",
     "BlockSparsity",
+    "Branch",
     "Embedding",
     "Experts",
     "FeedForward",

@@ -1,11 +1,46 @@
-"""The two ends of a stack: from token ids, and to logits."""
+"""From token ids to the first hidden states."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from shardwright.blocks.parameters import Linear, Norm, Table
+from shardwright.blocks.linear import Matrix
+from shardwright.blocks.norm import Norm, NormRecord
+from shardwright.blocks.record import Record
 from shardwright.blocks.split import Rank, Split, round_up
+from shardwright.tensors import Expr, pad
+
+if TYPE_CHECKING:
+    from shardwright.graph import Emitter, Positions, Value
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows looked up by id. On a rank, `axis` is the one it was split on."""
+
+    weight: Expr
+    axis: Literal[0, 1] | None = None
+    first_row: int = 0
+    path: str = ""
+
+    def shard(self, rank: Rank) -> Table:
+        axis, tp = rank.split.embedding_axis, rank.split.tp
+        if axis is None or tp == 1:
+            return self
+        length = round_up(self.weight.shape[axis], tp)
+        span = rank.tp_share(length)
+        weight = pad(self.weight, axis, length).take(axis, [span])
+        return replace(self, weight=weight, axis=axis, first_row=0 if axis else span.start)
+
+    def look_up(self, emit: Emitter, ids: Value) -> Value:
+        stored, (rows, columns) = emit.stored(self, "weight"), self.weight.shape
+        if self.axis == 0:
+            local = ids - self.first_row
+            held = ((local >= 0) & (local < rows)).unsqueeze(1)
+            return emit.all_reduce(stored.apply("Gather", local.clip(0, rows - 1)).where(held, 0))
+        found = stored.apply("Gather", ids)
+        return emit.all_gather(found, columns) if self.axis == 1 else found
 
 
 @dataclass(frozen=True)
@@ -27,21 +62,34 @@ class Embedding:
         positions = self.positions and self.positions.shard(rank)
         return replace(self, tokens=self.tokens.shard(rank), positions=positions)
 
+    def forward(self, emit: Emitter, ids: Value, at: Positions) -> Value:
+        """`[batch, tokens]` to `[batch * tokens, hidden]`."""
+        ids = ids.reshape(-1)
+        if emit.has_prompt_table:
+            vocab_size, hidden = emit.weights.shard.vocab_size, emit.weights.shard.hidden_size
+            table = emit.graph.input("prompt_table", emit.dtype, ("prompt_rows", hidden))
+            virtual = table.apply("Gather", (ids - vocab_size).apply("Max", 0))
+            real = self.tokens.look_up(emit, ids.apply("Min", vocab_size - 1))
+            x = real.where((ids < vocab_size).unsqueeze(1), virtual)
+        else:
+            x = self.tokens.look_up(emit, ids)
+        x *= float(self.scale)
+        if self.positions:
+            x += self.positions.look_up(emit, at.of_tokens.reshape(-1))
+        return emit.normalise(x, self.norm)
 
-@dataclass(frozen=True)
-class Head:
-    """`projection(x) * scale`. A rank holds a run of the vocabulary, padded with zero rows."""
 
-    projection: Linear
+class TableRecord(Record):
+    stores = Table
+    keys: ClassVar = dict.fromkeys(("axis", "first_row", "path"))
+
+    weight: Matrix
+
+
+class EmbeddingRecord(Record):
+    stores = Embedding
+
+    tokens: TableRecord
+    positions: TableRecord | None = None
     scale: float = 1.0
-    banned_tokens: tuple[int, ...] = ()
-    """Ids whose logit is the lowest float32."""
-
-    @classmethod
-    def of(cls, projection: Linear, scale: float = 1.0, banned: tuple[int, ...] = ()) -> Head:
-        return cls(replace(projection, role="head"), scale, banned)
-
-    def shard(self, rank: Rank) -> Head:
-        rows = round_up(self.projection.outputs, rank.split.tp)
-        own = self.projection.pad_outputs(rows).take_outputs(rank.tp_share(rows))
-        return replace(self, projection=own)
+    norm: NormRecord | None = None

@@ -1,93 +1,17 @@
-"""Layers, the stacks they form, and the model."""
+"""A whole model, and its place in a manifest."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
-from shardwright.blocks.attention import Attention
-from shardwright.blocks.embedding import Embedding, Head
-from shardwright.blocks.feed_forward import FeedForward
-from shardwright.blocks.parameters import Norm
-from shardwright.blocks.split import Rank, Split
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import core_schema
+
+from shardwright.blocks.record import Record, recorded, restored
+from shardwright.blocks.split import Split
+from shardwright.blocks.stack import Stack, StackRecord
 from shardwright.blocks.walk import map_parameters
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """A block gives `x + output_norm(block(norm(x)))`, or with `post_norm`, `norm(x + block(x))`.
-
-    Under tensor parallelism the ranks' results are summed before the output norm.
-    """
-
-    attention_norm: Norm
-    attention: Attention
-    attention_output_norm: Norm | None = None
-    cross_attention_norm: Norm | None = None
-    cross_attention: Attention | None = None
-    mlp_norm: Norm
-    mlp: FeedForward
-    mlp_output_norm: Norm | None = None
-    post_norm: bool = False
-
-    def misfit(self, split: Split) -> str | None:
-        blocks = (self.attention, self.cross_attention, self.mlp)
-        return next(filter(None, (block.misfit(split) for block in blocks if block)), None)
-
-    def shard(self, rank: Rank) -> Layer:
-        return replace(
-            self,
-            attention=self.attention.shard(rank),
-            cross_attention=self.cross_attention and self.cross_attention.shard(rank),
-            mlp=self.mlp.shard(rank),
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stack:
-    """An encoder or a decoder, or one rank's share of it.
-
-    Only the first stage has the embedding, and only the last the final norm and the head. The
-    sizes are always the whole model's.
-    """
-
-    role: Literal["encoder", "decoder"] = "decoder"
-    vocab_size: int
-    max_positions: int
-    embedding: Embedding | None
-    layers: tuple[Layer, ...]
-    final_norm: Norm | None = None
-    head: Head | None = None
-    first_layer: int = 0
-
-    @property
-    def hidden_size(self) -> int:
-        return self.layers[0].attention.dense.outputs
-
-    def misfit(self, split: Split) -> str | None:
-        """Why the split does not fit, if it does not."""
-        if split.pp > len(self.layers):
-            return f"{len(self.layers)} layers do not fill {split.pp} stages"
-        blocks = (self.embedding, *self.layers)
-        return next(filter(None, (block.misfit(split) for block in blocks if block)), None)
-
-    def padded(self, split: Split, multiple: int) -> Stack:
-        layers = (replace(layer, mlp=layer.mlp.padded(split, multiple)) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
-
-    def shard(self, rank: Rank) -> Stack:
-        """The rank's share of a stack that has been padded for its split."""
-        own = rank.layers(len(self.layers))
-        embedding = self.embedding if rank.is_first_stage else None
-        head = self.head if rank.is_last_stage else None
-        return replace(
-            self,
-            embedding=embedding and embedding.shard(rank),
-            layers=tuple(self.layers[index].shard(rank) for index in own),
-            final_norm=self.final_norm if rank.is_last_stage else None,
-            head=head and head.shard(rank),
-            first_layer=own.start,
-        )
 
 
 @dataclass(frozen=True)
@@ -131,7 +55,7 @@ class Model:
 
     @property
     def has_cross_attention(self) -> bool:
-        return self.decoder.layers[0].cross_attention is not None
+        return self.decoder.has_cross_attention
 
     @property
     def outline(self) -> Outline:
@@ -152,3 +76,42 @@ class Model:
         """With feed-forward widths that give each rank a multiple of `multiple`."""
         encoder = self.encoder and self.encoder.padded(split, multiple)
         return replace(self, encoder=encoder, decoder=self.decoder.padded(split, multiple))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: Any, handler: GetCoreSchemaHandler) -> Any:
+        """A model is written and read as its `ModelRecord`."""
+
+        def read(value: Any, validate: Any) -> Model:
+            return value if isinstance(value, Model) else restored(validate(value)).with_paths()
+
+        def write(model: Model) -> Any:
+            return recorded(model).as_json()
+
+        return core_schema.no_info_wrap_validator_function(
+            read,
+            handler.generate_schema(ModelRecord),
+            serialization=core_schema.plain_serializer_function_ser_schema(write),
+        )
+
+
+class TokensRecord(Record):
+    stores = SpecialTokens
+
+    bos: int | None = None
+    eos: tuple[int, ...] = ()
+    pad: int | None = None
+    decoder_start: int | None = None
+    forced_bos: int | None = None
+    forced_eos: int | None = None
+
+
+class ModelRecord(Record):
+    """A key that has its default value is left out."""
+
+    stores = Model
+
+    version: Literal[1]
+    family: str
+    encoder: StackRecord | None = None
+    decoder: StackRecord
+    tokens: TokensRecord

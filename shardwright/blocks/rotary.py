@@ -1,12 +1,20 @@
 """Rotary positions, and the ways of stretching them to longer contexts."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
+from shardwright.blocks.record import Record
 from shardwright.tensors import Array
+
+if TYPE_CHECKING:
+    from shardwright.graph import Emitter, Positions, Value
 
 
 @dataclass(frozen=True)
@@ -14,7 +22,6 @@ class LinearScaling:
     """Positions are divided by `factor`."""
 
     factor: float
-    kind: Literal["linear"] = "linear"
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,8 @@ class Llama3Scaling:
     low_freq_factor: float
     high_freq_factor: float
     original_positions: int
-    kind: Literal["llama3"] = "llama3"
 
-    def kept_share(self, rotary: "Rotary", frequencies: Array) -> Array:
+    def kept_share(self, rotary: Rotary, frequencies: Array) -> Array:
         turns = frequencies * self.original_positions / (2 * math.pi)
         span = self.high_freq_factor - self.low_freq_factor
         return np.clip((turns - self.low_freq_factor) / span, 0, 1)
@@ -42,9 +48,8 @@ class YarnScaling:
     magnitude: float
     beta_fast: float = 32.0
     beta_slow: float = 1.0
-    kind: Literal["yarn"] = "yarn"
 
-    def kept_share(self, rotary: "Rotary", frequencies: Array) -> Array:
+    def kept_share(self, rotary: Rotary, frequencies: Array) -> Array:
         def index_that_turns(times: float) -> float:
             wavelength = self.original_positions / (2 * math.pi * times)
             return rotary.size * math.log(wavelength) / (2 * math.log(rotary.base))
@@ -63,7 +68,6 @@ class LongRope:
     original_positions: int
     short_magnitude: float
     long_magnitude: float
-    kind: Literal["longrope"] = "longrope"
 
 
 @dataclass(frozen=True)
@@ -97,3 +101,74 @@ class Rotary:
             case YarnScaling(magnitude=magnitude):
                 return magnitude
         return 1.0
+
+    def forward(self, emit: Emitter, x: Value, at: Positions) -> Value:
+        """Turns `[batch, heads, tokens, head_size]`."""
+        cos, sin = at.once(self, lambda: self._cos_and_sin(emit, at))
+        pairing = {"rotary_embedding_dim": self.size, "interleaved": int(self.adjacent_pairs)}
+        return x.apply("RotaryEmbedding", cos, sin, dtype=x.dtype, **pairing)
+
+    def _cos_and_sin(self, emit: Emitter, at: Positions) -> list[Value]:
+        """Each is `[batch, tokens, size / 2]`."""
+
+        def by_length(choice: Callable[[bool], Any]) -> Value:
+            short = emit.graph.value(np.reshape(choice(False), (1, 1, -1)), "float32")
+            if not isinstance(self.scaling, LongRope):
+                return short
+            lengths = (at.sequence_ids >= 0).cast("int32").reduce("ReduceSum", 1).unsqueeze(2)
+            is_short = lengths < self.scaling.original_positions + 1
+            return short.where(is_short, np.reshape(choice(True), (1, 1, -1)))
+
+        angles = at.of_tokens.unsqueeze(2).cast("float32") * by_length(self.frequencies)
+        magnitude = by_length(self.magnitude)
+        return [(angles.apply(f) * magnitude).cast(emit.dtype) for f in ("Cos", "Sin")]
+
+
+class LinearScalingRecord(Record):
+    stores = LinearScaling
+
+    kind: Literal["linear"]
+    factor: float
+
+
+class Llama3Record(Record):
+    stores = Llama3Scaling
+
+    kind: Literal["llama3"]
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_positions: PositiveInt
+
+
+class YarnRecord(Record):
+    stores = YarnScaling
+
+    kind: Literal["yarn"]
+    factor: float
+    original_positions: PositiveInt
+    magnitude: float
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+
+class LongRopeRecord(Record):
+    stores = LongRope
+
+    kind: Literal["longrope"]
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_positions: PositiveInt
+    short_magnitude: float
+    long_magnitude: float
+
+
+class RotaryRecord(Record):
+    stores = Rotary
+
+    size: PositiveInt
+    base: float
+    scaling: LinearScalingRecord | Llama3Record | YarnRecord | LongRopeRecord | None = Field(
+        None, discriminator="kind"
+    )
+    adjacent_pairs: bool = False

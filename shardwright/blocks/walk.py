@@ -1,37 +1,55 @@
-"""Visiting the parameters inside any block."""
+"""Visits the parameters inside any block.
+
+A path, such as `decoder.layers.3.attention.qkv`, is made of the names of fields. A block whose
+steps are named or ordered otherwise has a method `path_steps`. Sharding keeps a parameter's path.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass, replace
 from typing import Any, TypeVar
 
-from shardwright.blocks.parameters import Parameter
+from shardwright.blocks.embedding import Table
+from shardwright.blocks.layer import Layer
+from shardwright.blocks.linear import Linear
+from shardwright.blocks.norm import Norm
 
-Block = TypeVar("Block")
+Parameter = Linear | Norm | Table
+Part = TypeVar("Part")
+_PLAIN = int | float | str | None
 
 
-def parameters(block: Any) -> Iterator[Parameter]:
-    """In the order of the fields, which is the order of the forward pass."""
-    if isinstance(block, Parameter):
-        yield block
-    elif isinstance(block, tuple):
-        for item in block:
+def parameters(part: Any) -> Iterator[Parameter]:
+    """In the order in which rank files hold them."""
+    if isinstance(part, Parameter):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
             yield from parameters(item)
-    elif is_dataclass(block):
-        for child in vars(block).values():
-            yield from parameters(child)
+    elif is_dataclass(part):
+        for name in _steps(part):
+            yield from parameters(getattr(part, name))
 
 
-def map_parameters(block: Block, change: Callable[[Any, str], Parameter], path: str = "") -> Block:
-    """A copy with each parameter replaced by `change(parameter, its path below the block)`."""
-    changed: Any = block
-    if isinstance(block, Parameter):
-        changed = change(block, path.lstrip("."))
-    elif isinstance(block, tuple):
-        changed = tuple(map_parameters(item, change, f"{path}.{n}") for n, item in enumerate(block))
-    elif is_dataclass(block):
-        children = vars(block).items()
-        changed = replace(
-            changed,
-            **{name: map_parameters(child, change, f"{path}.{name}") for name, child in children},
-        )
+def map_parameters(part: Part, change: Callable[[Any, str], Parameter], path: str = "") -> Part:
+    """A copy with each parameter replaced by `change(parameter, its path below the part)`."""
+    changed: Any = part
+    if isinstance(part, Parameter):
+        changed = change(part, path.lstrip("."))
+    elif isinstance(part, Layer):
+        changed = Layer(tuple(map_parameters(branch, change, path) for branch in part.branches))
+    elif isinstance(part, tuple):
+        changed = tuple(map_parameters(item, change, f"{path}.{n}") for n, item in enumerate(part))
+    elif is_dataclass(part):
+        children = {
+            name: map_parameters(getattr(part, name), change, f"{path}.{step}")
+            for name, step in _steps(part).items()
+        }
+        changed = replace(changed, **children)
     return changed
+
+
+def _steps(part: Any) -> dict[str, str]:
+    """The step in a path for each field that may hold parameters."""
+    if hasattr(part, "path_steps"):
+        return part.path_steps()
+    return {name: name for name, value in vars(part).items() if not isinstance(value, _PLAIN)}

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from shardwright.artifact import EngineSpec
-from shardwright.blocks import Model
+from shardwright.blocks import Experts, Model
 from shardwright.engines.builder import Builder, Built, Order
 from shardwright.engines.sizes import size_bounds
 from shardwright.formats import Recipe
@@ -52,11 +52,10 @@ class Rtx(GraphBuilder):
     def misfit(self, gpu: Gpu, model: Model, recipe: Recipe) -> str | None:
         if gpu.sm >= TURING and gpu.sm not in RTX_CAPABILITIES:
             return f"does not support {gpu.name}. Use --builder tensorrt"
-        layers = model.decoder.layers
         beyond_turing = {
             "float32": recipe.dtype == "float32",
             "4-bit weights": recipe.scheme.name.startswith("int4"),
-            "the experts' float32 router": any(layer.mlp.kind == "experts" for layer in layers),
+            "the experts' float32 router": bool(model.decoder.blocks_of(Experts)),
         }
         if gpu.sm == TURING and any(beyond_turing.values()):
             what = next(name for name, is_used in beyond_turing.items() if is_used)

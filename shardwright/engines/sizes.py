@@ -29,7 +29,7 @@ def size_bounds(limits: Limits, stack: Stack) -> dict[str, Bounds]:
         "slots": Bounds(slots, slots, slots),
         "picks": Bounds(1, 1, MAX_PICKS),
     }
-    if stack.layers[0].cross_attention:
+    if stack.has_cross_attention:
         bounds |= {
             "encoder_tokens": Bounds(1, 1, inputs),
             "encoder_keys": _up_to(inputs),

@@ -66,7 +66,7 @@ def engine_spec(
 
 def _experts(model: Model, rank: Rank) -> int:
     layers = model.decoder.layers
-    blocks = (layers[index].mlp for index in rank.layers(len(layers)))
+    blocks = (branch.block for n in rank.layers(len(layers)) for branch in layers[n].branches)
     return sum(block.count for block in blocks if isinstance(block, Experts)) // rank.split.moe_ep
 
 

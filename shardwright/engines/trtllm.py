@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.artifact import EngineSpec
-from shardwright.blocks import MLP, Model
+from shardwright.blocks import MLP, Attention, Model
 from shardwright.engines.builder import Builder, Built, Order
 from shardwright.engines.folder import config_file
 from shardwright.formats import Recipe
 from shardwright.formats.trtllm import rank_file
+from shardwright.formats.trtllm.classes import class_of
 from shardwright.formats.trtllm.quantization import scheme_settings
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import layout_for
@@ -50,7 +51,7 @@ class TrtLlm(Builder):
         return None
 
     def takes_prompt_table(self, model: Model) -> bool:
-        return model.family != "dbrx" and not model.has_cross_attention
+        return (own := class_of(model)) is not None and own.takes_prompt_table
 
     def releases(self, spec: EngineSpec) -> tuple[Release, Release]:
         assert spec.trtllm
@@ -94,10 +95,11 @@ class TrtLlm(Builder):
 
 def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
     """What its classes load, and its build or its runtime then fails on."""
-    for stack in model.stacks:
-        if (size := stack.layers[0].attention.head_size) not in HEAD_SIZES:
-            yield f"has no attention kernel for heads of {size}. Leave out --builder"
-    if recipe.runtime_adapters and (model.family == "dbrx" or model.encoder):
+    for attention in (block for stack in model.stacks for block in stack.blocks_of(Attention)):
+        if attention.head_size not in HEAD_SIZES:
+            yield f"has no attention kernel for heads of {attention.head_size}. Leave out --builder"
+    own = class_of(model)
+    if recipe.runtime_adapters and (model.encoder or not (own and own.takes_adapters)):
         yield (
             f"takes no run-time adapters for {model.family}. Merge the adapter with --lora in "
             "place of --lora-target-modules"
@@ -107,8 +109,8 @@ def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
     algorithm = scheme_settings(recipe.scheme)["quant_algo"] or ""
     if recipe.dtype == "float32" and "A16" in algorithm:
         yield "has no float32 kernel for integer weights. Use --dtype bfloat16 or float16"
-    for mlp in (layer.mlp for layer in model.decoder.layers):
-        halves = (mlp.fc, mlp.gate) if isinstance(mlp, MLP) and mlp.gate else ()
+    for mlp in model.decoder.blocks_of(MLP):
+        halves = (mlp.gate_proj, mlp.up_proj) if mlp.gate_proj else ()
         if algorithm == "FP8" and len({half.path in recipe.excluded for half in halves}) > 1:
             yield (
                 f"fuses {' and '.join(half.path for half in halves)} under FP8. --exclude both or "
@@ -119,7 +121,7 @@ def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
 def _windows(order: Order) -> list[int] | None:
     """Each layer's, if any is shorter than the longest sequence."""
     longest = order.spec.limits.max_seq_len
-    windows = [min(layer.attention.window or longest, longest) for layer in order.stack.layers]
+    windows = [min(block.window or longest, longest) for block in order.stack.self_attentions]
     return windows if min(windows) < longest else None
 
 
@@ -142,6 +144,6 @@ def _limits(order: Order) -> dict[str, Any]:
     }
     if order.stack.role == "encoder":
         return settings | {"max_seq_len": limits.max_input_len}
-    if order.stack.layers[0].cross_attention:
+    if order.stack.has_cross_attention:
         return settings | {"max_input_len": 1, "max_encoder_input_len": limits.max_input_len}
     return settings

@@ -1,4 +1,4 @@
-"""BART, mBART and Nougat as FasterTransformer files: `config.ini` and one bare array to a file.
+"""Encoder-decoder models as FasterTransformer files: `config.ini` and one bare array to a file.
 
 A split tensor has a file for each rank. Matrices stay `[outputs, inputs]`.
 """
@@ -8,10 +8,13 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from shardwright.binding.trtllm import stated_layer
 from shardwright.blocks import Linear, Model, Stack, Table, parameters
 from shardwright.errors import InputError
 from shardwright.formats.output import Output, Recipe, TensorFile
-from shardwright.formats.trtllm.caveats import EXACT_GELU
+from shardwright.formats.trtllm.caveats import EXACT_GELU, has_exact_gelu
+from shardwright.formats.trtllm.classes import class_of
+from shardwright.models.families import FAMILIES
 from shardwright.quantization import plain
 from shardwright.sources import read_array
 from shardwright.sources.source import Source
@@ -38,23 +41,28 @@ STRUCTURE = {
     "t5_with_bias": "true",
     "use_gated_activation": "false",
     "position_embedding_type": "learned",
-    "model_type": "bart",
 }
 
 
 def output(model: Model, recipe: Recipe, source: Source) -> Output:
+    structure = STRUCTURE | {"model_type": _model_type(model)}
     _check(model, recipe)
     files = tuple(file for stack in model.stacks for file in _files(stack, recipe))
-    caveats = (EXACT_GELU,) if model.decoder.layers[0].mlp.activation == "gelu" else ()
-    return Output(files, {"config.ini": _ini(model, recipe, source)}, caveats)
+    caveats = (EXACT_GELU,) if has_exact_gelu(model.decoder) else ()
+    return Output(files, {"config.ini": _ini(model, recipe, source, structure)}, caveats)
+
+
+def _model_type(model: Model) -> str:
+    if (own := class_of(model)) and own.ini_model_type:
+        return own.ini_model_type
+    known = (name for name, row in FAMILIES.items() if row.trtllm and row.trtllm.ini_model_type)
+    raise InputError(
+        f"--format fastertransformer is for {', '.join(known)}, not {model.family}; "
+        "use --format trtllm"
+    )
 
 
 def _check(model: Model, recipe: Recipe) -> None:
-    if not model.has_cross_attention:
-        raise InputError(
-            f"--format fastertransformer is for BART, mBART and Nougat, not {model.family}; "
-            "use --format trtllm"
-        )
     lacking = {
         "--quant": recipe.scheme.name != "none",
         "--kv-cache": recipe.kv_cache is not None,
@@ -64,7 +72,7 @@ def _check(model: Model, recipe: Recipe) -> None:
     for option, is_asked_for in lacking.items():
         if is_asked_for:
             raise InputError(f"--format fastertransformer has no {option}; use --format trtllm")
-    vocab_size, heads = model.decoder.vocab_size, model.decoder.layers[0].attention.heads
+    vocab_size, heads = model.decoder.vocab_size, stated_layer(model.decoder).attention.heads
     if vocab_size % recipe.split.tp:
         fitting = (tp for tp in range(1, heads + 1) if heads % tp == vocab_size % tp == 0)
         raise InputError(
@@ -93,17 +101,17 @@ def _files(stack: Stack, recipe: Recipe) -> Iterator[TensorFile]:
 def _arrays(shard: Stack) -> Iterator[tuple[str, Expr, bool]]:
     """Each name and value, and whether the ranks hold different parts of it."""
     for parameter in parameters(shard):
-        is_linear = isinstance(parameter, Linear)
-        is_head = parameter.path == "decoder.head.projection"
+        linear = parameter if isinstance(parameter, Linear) else None
+        is_head = linear and linear.role == "head"
         steps = (STEP_NAMES.get(step, step) for step in parameter.path.split("."))
         module = "lm_head" if is_head else ".".join(["model", *filter(None, steps)])
-        yield f"{module}.weight", parameter.weight, is_linear
+        yield f"{module}.weight", parameter.weight, linear is not None
         if not isinstance(parameter, Table) and parameter.bias:
-            is_split = is_linear and not module.endswith(("out_proj", "fc2"))
+            is_split = linear is not None and not linear.is_row_parallel
             yield "final_logits_bias" if is_head else f"{module}.bias", parameter.bias, is_split
 
 
-def _ini(model: Model, recipe: Recipe, source: Source) -> str:
+def _ini(model: Model, recipe: Recipe, source: Source, structure: dict[str, str]) -> str:
     stated = source.config if model.encoder else source.config["decoder"]
     shared = stated | _model_settings(model)
     sections = {stack.role: shared | _stack_settings(stack, recipe) for stack in model.stacks[::-1]}
@@ -112,7 +120,7 @@ def _ini(model: Model, recipe: Recipe, source: Source) -> str:
         names = [*(f"encoder_{key}" for key in keys), "d_model"]
         sections["encoder"] = {name: shared[name] for name in names if name in shared}
     parser = configparser.ConfigParser()
-    for name, settings in [*sections.items(), ("structure", STRUCTURE)]:
+    for name, settings in [*sections.items(), ("structure", structure)]:
         # A key that is no plain word, or a bare %, would be read as INI syntax.
         words = (key for key in settings if key.isascii() and key.isidentifier())
         parser[name] = {key.lower(): str(settings[key]).replace("%", "%%") for key in words}
@@ -124,7 +132,7 @@ def _ini(model: Model, recipe: Recipe, source: Source) -> str:
 def _model_settings(model: Model) -> dict[str, Any]:
     """What a reader needs, whether or not the source spells it out."""
     decoder, tokens = model.decoder, model.tokens
-    layer = decoder.layers[0]
+    layer = stated_layer(decoder)
     assert decoder.embedding
     function = layer.mlp.activation
     return {
@@ -133,7 +141,7 @@ def _model_settings(model: Model) -> dict[str, Any]:
         "normalize_before": not layer.post_norm,
         "normalize_embedding" if model.encoder else "normalize_embeddings": True,
         "vocab_size": decoder.vocab_size,
-        **{f"{stack.role}_ffn_dim": stack.layers[0].mlp.width for stack in model.stacks},
+        **{f"{stack.role}_ffn_dim": stated_layer(stack).mlp.width for stack in model.stacks},
         "decoder_start_token_id": tokens.decoder_start,
         "bos_token_id": tokens.bos,
         "eos_token_id": next(iter(tokens.eos), None),

@@ -1,8 +1,9 @@
 """The limits for LoRA adapters that TensorRT-LLM loads at run time, beside the weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwright.blocks import Layer, Model, Stack
+from shardwright.blocks import MLP, Attention, Block, Experts, Model, Stack
 from shardwright.errors import InputError
 from shardwright.options import Options
 
@@ -35,13 +36,17 @@ class RuntimeAdapters:
 
 
 def _modules(stack: Stack) -> list[str]:
-    return list(dict.fromkeys(name for layer in stack.layers for name in _layer_modules(layer)))
+    return list(dict.fromkeys(name for block in stack.blocks for name in _block_modules(block)))
 
 
-def _layer_modules(layer: Layer) -> list[str]:
-    names = list(ATTENTION_MODULES)
-    if layer.cross_attention:
-        names += [f"cross_{name}" for name in ATTENTION_MODULES]
-    if layer.mlp.kind == "experts":
-        return [*names, "moe_h_to_4h", "moe_gate", "moe_4h_to_h", "moe_router"]
-    return [*names, "mlp_h_to_4h", *(["mlp_gate"] if layer.mlp.gate else []), "mlp_4h_to_h"]
+def _block_modules(block: Block) -> Sequence[str]:
+    match block:
+        case Attention(kind="cross"):
+            return [f"cross_{name}" for name in ATTENTION_MODULES]
+        case Attention():
+            return ATTENTION_MODULES
+        case Experts():
+            return "moe_h_to_4h", "moe_gate", "moe_4h_to_h", "moe_router"
+        case MLP():
+            return "mlp_h_to_4h", *(["mlp_gate"] if block.gate_proj else []), "mlp_4h_to_h"
+    return ()

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from shardwright.blocks import Norm, Parameter, Rank
+from shardwright.blocks import Linear, Norm, Parameter, Rank
 from shardwright.formats.trtllm import RankWeights
 from shardwright.graph.nodes import COLLECTIVE, Graph, Value
+from shardwright.graph.rounding import rounded
+from shardwright.quantization.kv_cache import CACHE_CODES, CACHE_SCALE_SUFFIX
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,34 @@ class Emitter:
         return self.graph.weight(f"{parameter.path}.{suffix}", values, dtype or self.dtype)
 
     def normalise(self, x: Value, norm: Norm | None) -> Value:
-        if norm is None:
+        return norm.forward(self, x) if norm else x
+
+    def project(self, x: Value, linear: Linear) -> Value:
+        """`[rows, inputs]` to `[rows, outputs]`, summed over the ranks if they split the inputs."""
+        # That module's functions take an emitter, so it imports this one.
+        from shardwright.graph.linear import project, project_and_sum
+
+        return (project_and_sum if linear.is_row_parallel else project)(self, x, linear)
+
+    def project_part(
+        self,
+        x: Value,
+        linear: Linear,
+        name: str,
+        outputs: range | None = None,
+        expert: int | None = None,
+        tapped_rows: Value | None = None,
+    ) -> Value:
+        """Through a run of the layer's outputs, or one of the rank's experts. Nothing is summed."""
+        from shardwright.graph.linear import Part, project
+
+        return project(self, x, linear, Part(name, outputs, expert, tapped_rows))
+
+    def as_cached(self, x: Value, qkv: Linear) -> Value:
+        """TensorRT's cache takes only floats, so it holds what 8-bit codes would stand for."""
+        if not (kind := self.weights.recipe.kv_cache):
             return x
-        operator = "LayerNormalization" if norm.kind == "layer" else "RMSNormalization"
-        gain = self.stored(norm, "weight", "float32")
-        result = x.cast("float32").apply(operator, gain, axis=-1, epsilon=float(norm.epsilon))
-        if norm.bias:
-            result += self.stored(norm, "bias", "float32")
-        return result.cast(x.dtype)
+        return rounded(x, CACHE_CODES[kind], self.weights.tensor(qkv, CACHE_SCALE_SUFFIX).item())
 
     def tap(self, name: str, before: Value, after: Value) -> None:
         self.graph.output(f"{name}:input", before)

@@ -3,13 +3,7 @@
 Between blocks the hidden states are a matrix, `[batch * tokens, hidden]`.
 """
 
-from collections.abc import Callable
-
-from shardwright.blocks import Norm
-from shardwright.graph.attention import attend
 from shardwright.graph.emitter import Emitter
-from shardwright.graph.ends import embed, score_tokens
-from shardwright.graph.feed_forward import feed_forward
 from shardwright.graph.nodes import Graph, Value
 from shardwright.graph.positions import Positions
 
@@ -43,7 +37,7 @@ def _embedded(emit: Emitter) -> tuple[Value, Positions]:
     assert embedding
     ids = emit.graph.input("input_ids", "int32", ("batch", "tokens"))
     at = Positions(emit, ids)
-    return embed(emit, ids, embedding, at), at
+    return embedding.forward(emit, ids, at), at
 
 
 def _received(emit: Emitter) -> tuple[Value, Positions]:
@@ -54,28 +48,9 @@ def _received(emit: Emitter) -> tuple[Value, Positions]:
 
 def _layer(emit: Emitter, x: Value, at: Positions, index: int) -> Value:
     shard = emit.weights.shard
-    layer = shard.layers[index - shard.first_layer]
-
-    def residual(
-        x: Value, norm: Norm | None, block: Callable[[Value], Value], output_norm: Norm | None
-    ) -> Value:
-        if layer.post_norm:
-            return emit.normalise(x + block(x), norm)
-        return x + emit.normalise(block(emit.normalise(x, norm)), output_norm)
-
-    x = residual(
-        x,
-        layer.attention_norm,
-        lambda u: attend(emit, u, layer.attention, at, index),
-        layer.attention_output_norm,
-    )
-    if cross := layer.cross_attention:
-        x = residual(
-            x, layer.cross_attention_norm, lambda u: attend(emit, u, cross, at, index), None
-        )
-    return residual(
-        x, layer.mlp_norm, lambda u: feed_forward(emit, u, layer.mlp), layer.mlp_output_norm
-    )
+    for branch in shard.layers[index - shard.first_layer].branches:
+        x = branch.forward(emit, x, at, index)
+    return x
 
 
 def _ended(emit: Emitter, x: Value, at: Positions) -> Graph:
@@ -85,7 +60,7 @@ def _ended(emit: Emitter, x: Value, at: Positions) -> Graph:
     picks = graph.input("logit_indices", "int32", ("batch", "picks"))
     first_rows = (graph.count(at.batch) * at.tokens.cast("int32")).unsqueeze(1)
     picked = x.apply("Gather", (first_rows + picks).reshape(-1))
-    logits = score_tokens(emit, emit.normalise(picked, shard.final_norm), shard.head)
+    logits = shard.head.forward(emit, emit.normalise(picked, shard.final_norm), shard.vocab_size)
     by_row = logits.reshape(at.batch, -1, shard.vocab_size)
     graph.output("logits", by_row, ("batch", "picks", shard.vocab_size))
     return graph

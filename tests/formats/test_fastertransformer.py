@@ -122,7 +122,7 @@ def test_the_sources_text_stays_text_in_config_ini(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("gpt2", {}, "is for BART, mBART and Nougat"),
+        ("gpt2", {}, "is for bart, mbart, vision-encoder-decoder, not gpt2"),
         ("bart", {"quant": "int8"}, "has no --quant"),
         ("bart", {"pp": 2}, "has no --pp"),
         ("bart", {"parallel_embedding": True}, "has no --parallel-embedding"),

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
+from shardwright.blocks.attention import alibi_slopes
 from shardwright.graph import Emitter, rank_graph, rank_model
-from shardwright.graph.positions import alibi_slopes
 from tests.support.families import tiny_source
 from tests.support.local import convert_locally
 

@@ -116,7 +116,8 @@ def test_a_family_that_misreads_a_setting_shows_through_int4(
     def misread(config, weights):
         model = row.blocks(config, weights)
         first, second, third = model.decoder.layers
-        layers = first, replace(second, attention=lost(second.attention)), third
+        changed = second.with_blocks(lambda b: lost(b) if b is second.attention else b)
+        layers = first, changed, third
         return replace(model, decoder=replace(model.decoder, layers=layers))
 
     monkeypatch.setitem(FAMILIES, family, replace(row, blocks=misread))

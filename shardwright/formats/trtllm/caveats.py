@@ -25,22 +25,26 @@ def caveats(model: Model, recipe: Recipe) -> tuple[str, ...]:
     return tuple(dict.fromkeys(notes))
 
 
+def has_exact_gelu(stack: Stack) -> bool:
+    return any(block.activation == "gelu" for block in stack.feed_forwards)
+
+
 def _of_stack(model: Model, stack: Stack) -> Iterator[str]:
-    attentions = [layer.attention for layer in stack.layers]
+    attentions = stack.self_attentions
     if windows := [a.window for a in attentions if a.window and a.window < stack.max_positions]:
         layers = "each layer" if len(windows) == len(attentions) else "the layers that slide"
         yield (
             "A TensorRT-LLM checkpoint holds no sliding window: at run time, set "
             f"max_attention_window_size to {windows[0]} for {layers}."
         )
-    if stack.layers[0].mlp.activation == "gelu":
+    if has_exact_gelu(stack):
         yield EXACT_GELU
     if stack.head and stack.head.banned_tokens:
         yield (
             f"TensorRT-LLM does not mask the {len(stack.head.banned_tokens)} dummy tokens: "
             "give them to it as bad words."
         )
-    if attentions[0].masks_pad_token:
+    if any(attention.masks_pad_token for attention in attentions):
         yield (
             "TensorRT-LLM attends to the pad token, where the source masks it: keep it out of "
             "prompts, and give it as a bad word."

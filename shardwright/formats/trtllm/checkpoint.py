@@ -30,7 +30,7 @@ def output(model: Model, recipe: Recipe, source: Source) -> Output:
 
 
 def _products(shard: Stack, rank: Rank, recipe: Recipe) -> Iterator[Product]:
-    cached = {layer.attention.qkv.path for layer in shard.layers if recipe.kv_cache}
+    cached = {attention.qkv.path for attention in shard.self_attentions if recipe.kv_cache}
     for parameter in parameters(shard):
         name = module_name(shard, parameter.path, recipe.release)
         role = parameter.role if isinstance(parameter, Linear) else None

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from shardwright.binding.trtllm import ModelClass, first_experts, stated_layer
 from shardwright.blocks import (
     LinearScaling,
     Llama3Scaling,
@@ -15,7 +16,7 @@ from shardwright.blocks import (
 )
 from shardwright.errors import InputError
 from shardwright.formats.output import Recipe
-from shardwright.formats.trtllm.classes import class_of, first_experts
+from shardwright.formats.trtllm.classes import class_of
 from shardwright.formats.trtllm.limits import limit
 from shardwright.formats.trtllm.quantization import quantization_settings
 
@@ -28,12 +29,20 @@ REJECTED = "NotLoadableAs"
 
 def stack_config(model: Model, stack: Stack, recipe: Recipe) -> dict[str, Any]:
     _check_release(stack, recipe)
-    architecture, own_settings, _ = class_of(model)
+    own = class_of(model)
+    config = _loadable(own, model, stack, recipe) if own else {"architecture": model.family}
+    if found := limit(model, recipe):
+        config["architecture"] = f"{REJECTED}{config['architecture']}"
+        config["not_loadable_because"] = found.reason
+    return config
+
+
+def _loadable(own: ModelClass, model: Model, stack: Stack, recipe: Recipe) -> dict[str, Any]:
     maps_experts = first_experts(stack) is not None and recipe.release >= EXPERT_MAPPING_SINCE
-    layer = stack.layers[0]
+    layer = stated_layer(stack)
     attention = layer.attention
     config = {
-        "architecture": architecture,
+        "architecture": own.architecture,
         "dtype": recipe.dtype,
         "hidden_size": stack.hidden_size,
         "intermediate_size": layer.mlp.width,
@@ -54,11 +63,7 @@ def stack_config(model: Model, stack: Stack, recipe: Recipe) -> dict[str, Any]:
     if adapters := recipe.runtime_adapters:
         config["lora_target_modules"] = adapters.targets_in(stack)
         config["max_lora_rank"] = adapters.max_rank
-    config |= own_settings(model, stack)
-    if found := limit(model, recipe):
-        config["architecture"] = f"{REJECTED}{config['architecture']}"
-        config["not_loadable_because"] = found.reason
-    return config
+    return config | own.settings(model, stack)
 
 
 def config_text(config: dict[str, Any]) -> str:

@@ -1,26 +1,29 @@
 """The models that TensorRT-LLM's classes would run wrongly or cannot load, even when folded."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import is_dataclass
+from typing import Any
 
-from shardwright.blocks import Attention, Model, Split, Stack, YarnScaling
+from shardwright.binding.trtllm import (
+    UNKNOWN_GATE,
+    Limit,
+    ModelClass,
+    first_experts,
+    stated_layer,
+    too_early,
+)
+from shardwright.blocks import MLP, Model, Stack, YarnScaling
 from shardwright.formats.output import Recipe
-from shardwright.formats.trtllm.classes import UNKNOWN_GATE, class_of, first_experts
+from shardwright.formats.trtllm.classes import class_of, target_of
 from shardwright.formats.trtllm.folding import is_folded, obstacle
 from shardwright.formats.trtllm.names import RENAMED_ENCODER_DECODER
 from shardwright.formats.trtllm.quantization import unloadable
-from shardwright.options import Release
+from shardwright.tensors import Expr
 
-PARTIAL_ROTARY_PHI3_SINCE = (0, 20)
 YARN_SINCE = (1, 2)
 """The earliest release that is known to apply it. Some before it accept it and do not."""
-
-
-class Limit(NamedTuple):
-    """`reason` calls TensorRT-LLM "it". `cure` is a change that would suit it, if there is one."""
-
-    reason: str
-    cure: str | None = None
+FREE_BY_LAYER = ("path", "window", "sparsity", "score_scale")
+"""A window is set at run time, a class states its own sparse layers, and a scale is folded."""
 
 
 def limit(model: Model, recipe: Recipe) -> Limit | None:
@@ -29,33 +32,52 @@ def limit(model: Model, recipe: Recipe) -> Limit | None:
 
 
 def _limits(model: Model, recipe: Recipe) -> Iterator[Limit]:
+    if (own := class_of(model)) is None:
+        yield Limit(f"it has no class for {model.family}")
+        return
     if not is_folded(model, recipe):
         yield Limit(
             "the artifact was stored without the changes to its weights that the class needs",
             "convert the original source again",
         )
     for stack in model.stacks:
-        yield from _of_blocks(model, stack)
-    if class_of(model).architecture.startswith("Phi3"):
-        yield from _of_phi3(model.decoder, recipe)
-    if reason := obstacle(model, recipe):
+        yield from _of_unlike_layers(stack)
+    yield from own.limits(model, target_of(recipe))
+    for stack in model.stacks:
+        yield from _of_feed_forward(own, model, stack)
+    if reason := obstacle(own, model.decoder, recipe):
         yield Limit(reason)
-    yield from _of_release(model, recipe)
+    yield from _of_release(own, model, recipe)
     for stack in model.stacks:
         if reason := unloadable(model, stack, recipe):
             yield Limit(reason, "choose another --quant or --exclude")
 
 
-def _of_blocks(model: Model, stack: Stack) -> Iterator[Limit]:
-    first, experts = stack.layers[0], first_experts(stack)
-    if first.attention.q_norm and first.attention.dense.bias:
-        yield Limit("its Qwen class leaves out the bias of the attention's output")
-    if first.post_norm and not model.has_cross_attention:
-        yield Limit("its GPT class normalises only before each block")
-    if class_of(model).settings(model, stack)["hidden_act"].startswith(UNKNOWN_GATE):
-        yield Limit(f"its class has no gated {first.mlp.activation}")
-    if experts and any(layer.mlp.kind == "dense" for layer in stack.layers):
+def _of_unlike_layers(stack: Stack) -> Iterator[Limit]:
+    """This is what lets `stated_layer` stand for every layer."""
+    if first_experts(stack) and stack.blocks_of(MLP):
         yield Limit("its class has experts in every layer or in none")
+    stated = _form(stated_layer(stack))
+    for index, layer in enumerate(stack.layers):
+        if _form(layer) != stated:
+            yield Limit(f"its class has one form for all layers, and layer {index} has another")
+
+
+def _form(part: Any) -> Any:
+    """The settings and the shapes that a config states once."""
+    if isinstance(part, Expr):
+        return part.shape
+    if isinstance(part, tuple):
+        return list(map(_form, part))
+    if not is_dataclass(part):
+        return part
+    return {name: _form(item) for name, item in vars(part).items() if name not in FREE_BY_LAYER}
+
+
+def _of_feed_forward(own: ModelClass, model: Model, stack: Stack) -> Iterator[Limit]:
+    if own.settings(model, stack)["hidden_act"].startswith(UNKNOWN_GATE):
+        yield Limit(f"its class has no gated {stated_layer(stack).mlp.activation}")
+    experts = first_experts(stack)
     if experts and experts.top_k > 1 and experts.norm_order not in (None, 1):
         yield Limit(
             "it divides the chosen experts' weights by their sum, where the source takes their "
@@ -63,46 +85,14 @@ def _of_blocks(model: Model, stack: Stack) -> Iterator[Limit]:
         )
 
 
-def _of_phi3(stack: Stack, recipe: Recipe) -> Iterator[Limit]:
-    attention, tp = stack.layers[0].attention, recipe.split.tp
-    if attention.heads * attention.head_size != stack.hidden_size:
-        yield Limit("its Phi-3 class derives the head size from the hidden size")
-    if recipe.split.pp > 1:
-        yield Limit("its Phi-3 class has no pipeline stages", "use --pp 1")
-    is_partial = attention.rotary and attention.rotary.size < attention.head_size
-    if is_partial and recipe.release < PARTIAL_ROTARY_PHI3_SINCE:
-        yield _too_early("its Phi-3 class may rotate whole heads", PARTIAL_ROTARY_PHI3_SINCE)
-    sparse = next((layer.attention for layer in stack.layers if layer.attention.sparsity), None)
-    if sparse and not _keeps_sparse_pattern(sparse, tp):
-        sizes = (n for n in range(1, sparse.heads + 1) if not sparse.misfit(Split(n)))
-        fitting = ", ".join(str(n) for n in sizes if _keeps_sparse_pattern(sparse, n))
-        yield Limit(
-            "its block-sparse mask numbers the heads from 0 on each rank", f"use --tp {fitting}"
-        )
-
-
-def _keeps_sparse_pattern(attention: Attention, tp: int) -> bool:
-    """The kernel derives both a head's number and the step between heads from the rank's heads."""
-    pattern, own = attention.sparsity, attention.heads // tp
-    assert pattern
-    step = max(1, pattern.vertical_stride // own) if pattern.head_step else 0
-    shifts = (head % own * step - head * pattern.head_step for head in range(attention.heads))
-    return not any(shift % pattern.vertical_stride for shift in shifts)
-
-
-def _of_release(model: Model, recipe: Recipe) -> Iterator[Limit]:
-    (architecture, _, since), stack = class_of(model), model.decoder
-    if recipe.release < since:
-        yield _too_early(f"it is not known to have {architecture}", since)
-    rotary = stack.layers[0].attention.rotary
+def _of_release(own: ModelClass, model: Model, recipe: Recipe) -> Iterator[Limit]:
+    stack = model.decoder
+    if recipe.release < own.since:
+        yield too_early(f"it is not known to have {own.architecture}", own.since)
+    rotary = stated_layer(stack).attention.rotary
     if rotary and isinstance(rotary.scaling, YarnScaling) and recipe.release < YARN_SINCE:
-        yield _too_early("it is not known to apply YaRN", YARN_SINCE)
+        yield too_early("it is not known to apply YaRN", YARN_SINCE)
     is_padded = stack.vocab_size % recipe.split.tp
     if model.has_cross_attention and is_padded and recipe.release < RENAMED_ENCODER_DECODER:
-        reason, cure = _too_early("its decoder takes no padded vocabulary", RENAMED_ENCODER_DECODER)
+        reason, cure = too_early("its decoder takes no padded vocabulary", RENAMED_ENCODER_DECODER)
         yield Limit(reason, f"{cure}, or a --tp that divides {stack.vocab_size}")
-
-
-def _too_early(reason: str, since: Release) -> Limit:
-    release = ".".join(map(str, since))
-    return Limit(f"before {release}, {reason}", f"use --trtllm-version {release} or later")

@@ -1,5 +1,6 @@
 """TensorRT-LLM's names for files and tensors."""
 
+from shardwright.binding.trtllm import stated_layer
 from shardwright.blocks import Model, Stack
 from shardwright.options import Release
 
@@ -48,7 +49,9 @@ def module_name(shard: Stack, path: str, release: Release) -> str:
     if shard.role == "encoder":
         renames = _ENCODER_LAYER
     else:
-        renames = _CROSS_DECODER_LAYER if shard.layers[0].cross_attention else _DECODER_ONLY_LAYER
+        renames = (
+            _CROSS_DECODER_LAYER if stated_layer(shard).cross_attention else _DECODER_ONLY_LAYER
+        )
     old = renames is not _DECODER_ONLY_LAYER and release < RENAMED_ENCODER_DECODER
     _, *steps = path.split(".")
     if steps[0] != "layers":

@@ -1,15 +1,13 @@
-"""The blocks that hold tensors.
-
-`path` says where one sits in the whole model, such as `decoder.layers.3.attention.qkv`. A family
-leaves it empty; `Model.with_paths` fills it in, and sharding keeps it.
-"""
+"""Linear layers. Their nodes depend on the scheme, and so come from `Emitter.project`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from shardwright.blocks.split import Rank, round_up
+from pydantic import AfterValidator
+
+from shardwright.blocks.record import Record
 from shardwright.tensors import Expr, concat, pad
 
 
@@ -17,12 +15,15 @@ from shardwright.tensors import Expr, concat, pad
 class Linear:
     """`weight` is `[outputs, inputs]`, or a `Stacked` of those for experts.
 
-    Only projections are quantised. A router stays in float32.
+    Only projections are quantised. A router stays in float32. A family gives only the tensors: the
+    block that holds the layer sets the rest with `assign`, and `Model.with_paths` sets `path`.
     """
 
     weight: Expr
     bias: Expr | None = None
     role: Literal["projection", "router", "head"] = "projection"
+    is_row_parallel: bool = False
+    """Whether ranks split its inputs, and sum their products. Otherwise they split its outputs."""
     path: str = ""
 
     @property
@@ -63,34 +64,27 @@ def fuse(*linears: Linear) -> Linear:
     return replace(linears[0], weight=weight, bias=concat(biases) if biases else None)
 
 
-@dataclass(frozen=True)
-class Norm:
-    """Normalises the last axis. Every rank holds all of it."""
+def assign(block: object, field: str, **facts: Any) -> None:
+    """For a block's `__post_init__`: tells one of its linear layers what it is there."""
+    linear = getattr(block, field)
+    if any(getattr(linear, name) != value for name, value in facts.items()):
+        object.__setattr__(block, field, replace(linear, **facts))
 
-    kind: Literal["layer", "rms"]
-    epsilon: float
-    weight: Expr
+
+def _checked_matrix(weight: Expr) -> Expr:
+    if len(weight.shape) not in (2, 3):
+        raise ValueError("a matrix has two axes, or three for experts")
+    return weight
+
+
+Matrix = Annotated[Expr, AfterValidator(_checked_matrix)]
+
+
+class LinearRecord(Record):
+    """A tensor appears as its shape: `[outputs, inputs]`, after the count of any experts."""
+
+    stores = Linear
+    keys: ClassVar = dict.fromkeys(("role", "is_row_parallel", "path"))
+
+    weight: Matrix
     bias: Expr | None = None
-    path: str = ""
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows looked up by id. On a rank, `axis` is the one it was split on."""
-
-    weight: Expr
-    axis: Literal[0, 1] | None = None
-    first_row: int = 0
-    path: str = ""
-
-    def shard(self, rank: Rank) -> Table:
-        axis, tp = rank.split.embedding_axis, rank.split.tp
-        if axis is None or tp == 1:
-            return self
-        length = round_up(self.weight.shape[axis], tp)
-        span = rank.tp_share(length)
-        weight = pad(self.weight, axis, length).take(axis, [span])
-        return replace(self, weight=weight, axis=axis, first_row=0 if axis else span.start)
-
-
-Parameter = Linear | Norm | Table
