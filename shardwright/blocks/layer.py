@@ -86,7 +86,10 @@ class Layer:
         for branch in self.branches:
             if branch.name == name and isinstance(branch.block, kind):
                 return branch
-        raise UnsupportedError(f"this needs an {name} block in every layer. Use --format hf")
+        raise UnsupportedError(
+            f"the job needs an {name} block in every layer, and the model has a layer without one. "
+            "Use --format hf"
+        )
 
 
 def _block_records() -> dict[str, type[Record]]:
