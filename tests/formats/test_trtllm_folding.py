@@ -7,7 +7,7 @@ import pytest
 
 from shardwright import InputError
 from shardwright.formats.trtllm import config
-from shardwright.planning import blueprint
+from shardwright.planning import ranks
 from shardwright.runtime import load
 from tests.families.checks import EXACT, TOLERANCE, assert_parity, config_of, edited, label
 from tests.formats import as_trtllm
@@ -186,7 +186,7 @@ def test_weights_that_a_run_time_adapter_is_added_to_are_not_rescaled():
 def test_an_artifact_from_before_folding(name, options, tmp_path, monkeypatch):
     source, old_dest = tiny_source(name), tmp_path / "old"
     with monkeypatch.context() as earlier:
-        earlier.setattr(blueprint, "folded", lambda model, recipe: model)
+        earlier.setattr(ranks, "folded", lambda model, recipe: model)
         earlier.setattr(config, "limit", lambda model, recipe: None)
         old = convert_locally(source.folder, old_dest, **EXACT, **options)
     assert verification_of(old).passed
