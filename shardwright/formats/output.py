@@ -33,8 +33,9 @@ class Recipe:
 
     def has_bias_elsewhere(self, parameter: Parameter, rank: Rank) -> bool:
         """If so, the rank stores zeros, because the ranks' biases are summed."""
-        is_summed = isinstance(parameter, Linear) and self.scheme_of(parameter).sums_biases
-        return is_summed and rank.tp_rank > 0 and parameter.path.endswith((".dense", ".proj"))
+        if not (isinstance(parameter, Linear) and parameter.is_row_parallel):
+            return False
+        return self.scheme_of(parameter).sums_biases and rank.tp_rank > 0
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,11 @@ class Calibration:
         stack = self.model.decoder
         pieces = (stack.embedding, *stack.layers)
         largest = max(sum(prod(p.weight.shape) for p in parameters(piece)) for piece in pieces)
-        in_flight = BATCH_TOKENS * 8 * max(stack.hidden_size, stack.layers[0].mlp.width)
+        in_flight = (
+            BATCH_TOKENS
+            * 8
+            * max(stack.hidden_size, *(block.width for block in stack.feed_forwards))
+        )
         return LIBRARY_BYTES + 6 * largest + 4 * (self.tokens * stack.hidden_size + in_flight)
 
     @property

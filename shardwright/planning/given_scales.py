@@ -53,9 +53,9 @@ def with_shared_scales(model: Model, recipe: Recipe) -> Model:
     if not isinstance(recipe.scheme, Fp8) or recipe.format != "trtllm":
         return model
     partners: dict[str, Linear] = {}
-    for layer in model.decoder.layers:
-        if isinstance(mlp := layer.mlp, MLP) and mlp.gate:
-            partners |= {mlp.fc.path: mlp.gate, mlp.gate.path: mlp.fc}
+    for mlp in model.decoder.blocks_of(MLP):
+        if mlp.gate_proj:
+            partners |= {mlp.gate_proj.path: mlp.up_proj, mlp.up_proj.path: mlp.gate_proj}
 
     def with_scales(parameter: Parameter, path: str) -> Parameter:
         if not isinstance(parameter, Linear) or parameter.role != "projection":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any, cast
 
-from shardwright.blocks import Model, Split
+from shardwright.blocks import Experts, Model, Split
 from shardwright.errors import InputError
 from shardwright.formats import Recipe, RuntimeAdapters
 from shardwright.gpus import Gpu
@@ -57,7 +57,7 @@ def _stored_dtype(model: Model) -> FloatDType:
     """For an integer source, that is the dtype of its scales, and for FP8 that of its norms."""
     elements = _stored_elements(model)
     if elements["float8_e4m3fn"]:
-        elements = Counter([model.decoder.layers[0].attention_norm.weight.dtype])
+        elements = Counter([model.decoder.layers[0].branches[0].norm.weight.dtype])
     return max(FLOAT_DTYPES, key=lambda dtype: elements[dtype])
 
 
@@ -81,7 +81,7 @@ def _split(model: Model, options: Options) -> Split:
     if (moe_tp or tp // max(moe_ep, 1)) * moe_ep != tp:
         ways = [f"{tp // ep} x {ep}" for ep in range(1, tp + 1) if tp % ep == 0]
         raise InputError(f"--moe-tp times --moe-ep must equal --tp, {tp}: {', '.join(ways)}")
-    if moe_ep > 1 and all(layer.mlp.kind == "dense" for layer in model.decoder.layers):
+    if moe_ep > 1 and not model.decoder.blocks_of(Experts):
         raise InputError("the model has no experts: leave out --moe-tp and --moe-ep")
     if options.embedding_sharding_dim and not options.parallel_embedding:
         raise InputError("--embedding-sharding-dim 1 needs --parallel-embedding")

@@ -60,17 +60,18 @@ class Scheme(ABC):
 
     def misfit(self, stack: Stack, split: Split) -> str | None:
         """Why the scheme cannot take that split. Feed-forward widths are padded, so they fit."""
-        multiple, attention = self.shape_multiple, stack.layers[0].attention
+        multiple = self.shape_multiple
         if multiple == 1:
             return None
-        shard = attention.shard(Rank(split, 0))
         # TensorRT-LLM rounds both sides of a quantised layer up, whichever side is split.
-        widths = {
-            "the hidden size": stack.hidden_size,
-            "the query heads' width": shard.dense.inputs * split.tp,
-            "the width of Q, K and V": shard.qkv.outputs * split.tp,
-        }
-        for what, width in widths.items():
+        widths = [("the hidden size", stack.hidden_size)]
+        for attention in {
+            (a.heads, a.kv_heads, a.head_size): a for a in stack.self_attentions
+        }.values():
+            shard = attention.shard(Rank(split, 0))
+            widths.append(("the query heads' width", shard.dense.inputs * split.tp))
+            widths.append(("the width of Q, K and V", shard.qkv.outputs * split.tp))
+        for what, width in widths:
             if width % (multiple * split.tp):
                 return (
                     f"{self.name} needs {what}, {width}, to be a multiple of {multiple} times "

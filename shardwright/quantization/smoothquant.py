@@ -79,7 +79,7 @@ class SmoothQuant(Scheme):
         return SMOOTHER, ROW_SCALES, *static
 
     def misfit(self, stack: Stack, split: Split) -> str | None:
-        if stack.layers[0].post_norm:
+        if any(layer.post_norm for layer in stack.layers):
             return "smoothquant needs a norm before each block, and this model's come after"
         return super().misfit(stack, split)
 

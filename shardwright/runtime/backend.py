@@ -30,9 +30,8 @@ class Backend(ABC):
 
 
 def rope_threshold(decoder: Stack) -> int | None:
-    rotary = decoder.layers[0].attention.rotary
-    scaling = rotary.scaling if rotary else None
-    return scaling.original_positions if isinstance(scaling, LongRope) else None
+    scalings = (block.rotary.scaling for block in decoder.self_attentions if block.rotary)
+    return next((x.original_positions for x in scalings if isinstance(x, LongRope)), None)
 
 
 def through_stages(stages: list[Callable[[Tensors], Array]], inputs: Tensors) -> Array:

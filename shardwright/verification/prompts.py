@@ -145,8 +145,7 @@ def _thresholds(manifest: Manifest, config: dict[str, Any]) -> list[tuple[str, i
     # Asking the source too catches a description that has lost its window.
     if isinstance(config.get("sliding_window"), int) and config.get("use_sliding_window", True):
         found.add(("window", config["sliding_window"]))
-    layers = manifest.blocks.decoder.layers if manifest.blocks else ()
-    for attention in (layer.attention for layer in layers):
+    for attention in manifest.blocks.decoder.self_attentions if manifest.blocks else ():
         if attention.window:
             found.add(("window", attention.window))
         if sparsity := attention.sparsity:

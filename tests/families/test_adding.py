@@ -22,7 +22,7 @@ from shardwright.models.llama import Llama
 from shardwright.tensors import Fill
 from tests.families.checks import EXACT, assert_converts_like, assert_parity, config_of
 from tests.hf.consumer import convert, distance, our_logits, stored
-from tests.support.families import HIDDEN, TinySource, llama_kin, write_source
+from tests.support.families import HIDDEN, TinySource, llama_kin, tiny_source, write_source
 from tests.support.local import blueprint_of, convert_locally
 from tests.support.tiny import VOCAB, saved
 
@@ -115,6 +115,19 @@ def test_a_file_is_enough_for_a_block_that_only_one_layer_has(bottleneck, tmp_pa
     assert config["architecture"].startswith("NotLoadableAs")
     with pytest.raises(InputError, match="no class for llama"):
         blueprint_of(source.folder, builder="none")
+
+
+def test_layers_may_have_one_branch_each(tmp_path, monkeypatch):
+    """As Nemotron's have."""
+
+    def describe(config, weights):
+        model = Llama.describe(config, weights)
+        layers = tuple(Layer.of(b) for layer in model.decoder.layers for b in layer.branches)
+        return replace(model, decoder=replace(model.decoder, layers=layers))
+
+    monkeypatch.setitem(FAMILIES, "llama", Family(blocks=describe))
+    source = tiny_source("llama")
+    assert_converts_like(source, source.folder, tmp_path, tp=2, pp=2)
 
 
 @pytest.mark.parametrize("biased", ["gate", "up", "down"])

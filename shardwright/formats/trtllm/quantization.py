@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from shardwright.binding.trtllm import stated_layer
 from shardwright.blocks import LongRope, Model, Stack
 from shardwright.formats.output import Recipe
 from shardwright.formats.trtllm.names import module_name
@@ -77,11 +78,9 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
     if experts and algorithm not in SCHEMES_WITH_EXPERTS and not is_late_gptq:
         return f"it takes no {algorithm} experts in this form"
     if algorithm == PER_TOKEN_FP8:
-        since = PER_TOKEN_FP8_SINCE[stack.layers[0].attention_norm.kind]
+        since = PER_TOKEN_FP8_SINCE[stated_layer(stack).attention_norm.kind]
         if recipe.release < since:
             return "its per-token FP8 is not known to cover this model before {}.{}".format(*since)
-        if model.family.startswith("qwen"):
-            return "its Qwen class cannot call its per-token FP8 attention"
     lacking = _lacking_in_swapped_blocks(model, stack, recipe)
     if lacking and swaps_blocks(recipe.scheme):
         return f"its {algorithm} layers have no {lacking}"
@@ -91,14 +90,14 @@ def unloadable(model: Model, stack: Stack, recipe: Recipe) -> str | None:
     if len(modules) > len(dict(modules)):
         return "it numbers layers from 0 on each stage, so it cannot exclude those of one stage"
     left = (linear for linear in projections(stack) if linear.path in recipe.excluded)
-    has_row_bias = any(x.bias and x.path.endswith((".dense", ".proj")) for x in left)
+    has_row_bias = any(x.bias and x.is_row_parallel for x in left)
     if algorithm == "W4A16_AWQ" and recipe.split.tp > 1 and has_row_bias:
         return "it zeroes an excluded layer's bias on all ranks but the first"
     return None
 
 
 def _lacking_in_swapped_blocks(model: Model, stack: Stack, recipe: Recipe) -> str | None:
-    attention = stack.layers[0].attention
+    attention = stated_layer(stack).attention
     needs = {
         "exclusions": recipe.excluded,
         "run-time adapters": recipe.runtime_adapters,
@@ -106,7 +105,7 @@ def _lacking_in_swapped_blocks(model: Model, stack: Stack, recipe: Recipe) -> st
         "norms of queries and keys": attention.q_norm,
         "LongRoPE": attention.rotary and isinstance(attention.rotary.scaling, LongRope),
         "block-sparse attention": any(layer.attention.sparsity for layer in stack.layers),
-        "gegelu": stack.layers[0].mlp.activation == "gegelu",
+        "gegelu": stated_layer(stack).mlp.activation == "gegelu",
     }
     return next((name for name, is_needed in needs.items() if is_needed), None)
 
