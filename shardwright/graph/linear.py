@@ -1,16 +1,21 @@
 """Linear layers: the one place that knows how quantised weights enter a graph."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardwright.blocks import Linear
-from shardwright.graph.emitter import Emitter
 from shardwright.graph.fp4 import emulated_product, native_product
 from shardwright.graph.nodes import Value
 from shardwright.graph.rounding import nonzero, rounded, token_scales
 from shardwright.quantization.loaded import FP8, LoadedWeight
 from shardwright.tensors import DTYPES, Array
+
+if TYPE_CHECKING:
+    from shardwright.graph.emitter import Emitter
 
 
 @dataclass(frozen=True)

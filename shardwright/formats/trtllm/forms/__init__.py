@@ -42,5 +42,6 @@ def cache_product(name: str, qkv: Linear) -> Product:
 
 def has_bias_elsewhere(recipe: Recipe, parameter: Parameter, rank: Rank) -> bool:
     """Whether the rank stores zeros for the bias, because the ranks' biases are summed."""
-    is_summed = isinstance(parameter, Linear) and form_of(recipe.scheme_of(parameter)).sums_biases
-    return is_summed and rank.tp_rank > 0 and parameter.path.endswith((".dense", ".proj"))
+    if not (isinstance(parameter, Linear) and parameter.is_row_parallel):
+        return False
+    return form_of(recipe.scheme_of(parameter)).sums_biases and rank.tp_rank > 0

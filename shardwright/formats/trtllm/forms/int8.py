@@ -60,7 +60,7 @@ class Int8(Form):
         return {"quant_algo": algorithm, "smoothquant_val": self.scheme.alpha}
 
     def misfit(self, stack: Stack, split: Split) -> str | None:
-        if stack.layers[0].post_norm:
+        if any(layer.post_norm for layer in stack.layers):
             return "smoothquant needs a norm before each block, and this model's come after"
         return super().misfit(stack, split)
 
