@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 from shardwright.actors.worker import Worker
-from shardwright.calibration.stored import Shelf
+from shardwright.calibration.stored import CalibrationStore
 from shardwright.errors import JobError
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class MeasuringActor(Worker):
     """`device` is the job's option, or `cpu` if the actor was given no GPU."""
 
-    def __init__(self, shelf: Shelf, batches: Sequence[Array], device: str) -> None:
-        self._shelf, self._batches, self._device = shelf, batches, device
+    def __init__(
+        self, calibration_store: CalibrationStore, batches: Sequence[Array], device: str
+    ) -> None:
+        self._calibration_store, self._batches, self._device = calibration_store, batches, device
 
     def prepare(self) -> None:
         import torch
@@ -26,15 +28,19 @@ class MeasuringActor(Worker):
         """Stores each layer's statistics for that share of the batches, unless they are stored."""
         from shardwright.calibration.measuring import Measurer
 
-        shelf = self._shelf
-        measurer = Measurer(shelf.calibration, self._batches[share :: shelf.shares], self._device)
-        for index in shelf.unmeasured_layers(share):
-            shelf.keep_statistics(index, measurer.measure(index), share)
+        calibration_store = self._calibration_store
+        measurer = Measurer(
+            calibration_store.calibration,
+            self._batches[share :: calibration_store.shares],
+            self._device,
+        )
+        for index in calibration_store.unmeasured_layers(share):
+            calibration_store.keep_statistics(index, measurer.measure(index), share)
 
 
 class FittingActor(Worker):
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, calibration_store: CalibrationStore) -> None:
+        self._calibration_store = calibration_store
 
     def fit(self, index: int) -> list[str]:
-        return self._shelf.fit(index)
+        return self._calibration_store.fit(index)

@@ -2,9 +2,9 @@
 
 from shardwright import kernels
 from shardwright.actors.worker import Worker
-from shardwright.conversion import Converter, Receipt, Workspace
-from shardwright.planning.schedule import JoinedPart, Unit
 from shardwright.storage import Part
+from shardwright.transfer import Converter, Receipt, Workspace
+from shardwright.transfer.schedule import JoinedPart, Unit
 
 
 class ConverterActor(Worker):

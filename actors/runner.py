@@ -13,7 +13,7 @@ from shardwright.engines import engine_file
 from shardwright.errors import InputError
 from shardwright.runtime.backend import Tensors
 from shardwright.storage.transfers import download
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class Runner(Worker):

@@ -19,7 +19,7 @@ from benchmarks.build_memory import only_rank, ours, peaks
 from benchmarks.commands import MIB, build, flags_of, heading, row, scratch
 from benchmarks.s3_sink import MATRIX_ELEMENTS, Sink
 from shardwright.engines import predicted_build_bytes
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 from tests.support.checkpoints import write_grok1
 from tests.support.local import convert_locally
 

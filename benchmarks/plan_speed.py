@@ -2,8 +2,8 @@
 
     python -m benchmarks.plan_speed
 
-Planning is describing, drafting and scheduling. The baseline only indexes the headers, which any
-converter must do. Times are CPU seconds, so that other work on the machine counts for little.
+Planning is reading the source, planning its files and scheduling. The baseline only indexes the
+headers, which any converter must do. Times are CPU seconds, so that other work counts for little.
 """
 
 import tempfile
@@ -12,9 +12,10 @@ from pathlib import Path
 
 from shardwright.gpus import parse_gpu
 from shardwright.options import Options
-from shardwright.planning import describe_source, draft_ranks, schedule
+from shardwright.planning import describe_source, plan_ranks
 from shardwright.sources import open_source
 from shardwright.storage import locate
+from shardwright.transfer.schedule import schedule
 from tests.families.published import PUBLISHED
 
 S3_MIN_PART_BYTES = 5 << 20
@@ -30,8 +31,8 @@ CASES = [
 
 
 def plan(location, options):
-    blueprint = draft_ranks(describe_source(location, options), options, parse_gpu("H100"))
-    return schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)
+    checkpoint_plan = plan_ranks(describe_source(location, options), options, parse_gpu("H100"))
+    return schedule(checkpoint_plan.output.tensor_files, S3_MIN_PART_BYTES)
 
 
 def timed(function, *arguments):

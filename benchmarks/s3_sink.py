@@ -26,7 +26,7 @@ from zlib_ng import zlib_ng
 
 from shardwright.sources import open_source
 from shardwright.storage import locate
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 
 LEAST_PART_BYTES, MOST_PART_BYTES, MOST_PARTS = 5 << 20, 5 << 30, 10_000
 MATRIX_ELEMENTS = 1 << 20

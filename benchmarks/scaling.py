@@ -19,17 +19,17 @@ from benchmarks.commands import flags_of, heading, row, scratch
 from benchmarks.grok1 import SPLITS, write_source
 from benchmarks.s3_sink import Sink
 from shardwright.actors.worker import Worker
-from shardwright.conversion import Conversion, Converter, Receipt
-from shardwright.conversion.workspace import REQUESTS_IN_FLIGHT
-from shardwright.jobs import cluster, metrics
-from shardwright.jobs.demand import Demand
-from shardwright.jobs.pool import Pool
 from shardwright.jobs.progress import step
-from shardwright.planning import schedule
+from shardwright.jobs.workers import cluster, metrics
+from shardwright.jobs.workers.demand import Demand
+from shardwright.jobs.workers.pool import Pool
 from shardwright.storage import Part, locate, open_destination
 from shardwright.storage.store import S3_MIN_PART_BYTES
 from shardwright.storage.transfers import CHUNK_BYTES
-from tests.support.local import blueprint_of
+from shardwright.transfer import Conversion, Converter, Receipt
+from shardwright.transfer.schedule import schedule
+from shardwright.transfer.workspace import REQUESTS_IN_FLIGHT
+from tests.support.local import plan_of_checkpoint
 
 
 class Machine(NamedTuple):
@@ -87,10 +87,13 @@ def cpu_seconds(function, *arguments):
     return time.process_time() - start, result
 
 
-def unit_costs(blueprint, work):
+def unit_costs(checkpoint_plan, work):
     """Units whose largest piece is of the same kind are taken to cost the same for each byte."""
     store = open_destination(locate("s3://sink/dest"))
-    converter, kinds = Converter(Conversion(store, blueprint, work).workspace), defaultdict(list)
+    converter, kinds = (
+        Converter(Conversion(store, checkpoint_plan, work).workspace),
+        defaultdict(list),
+    )
     for unit in work.units:
         largest = max(unit.pieces, key=lambda piece: piece.spans[0].size)
         kinds[re.sub(r"\d+", "", largest.path)].append(unit)
@@ -104,9 +107,9 @@ def unit_costs(blueprint, work):
     return [costs[unit.index] for unit in work.units], requests / 100
 
 
-def driver_costs(folder, blueprint, work):
+def driver_costs(folder, checkpoint_plan, work):
     store = open_destination(locate(str(folder)))
-    conversion, slots = Conversion(store, blueprint, work), MOST_ACTORS * work.units_in_flight
+    conversion, slots = Conversion(store, checkpoint_plan, work), MOST_ACTORS * work.units_in_flight
     total = sum(unit.read_bytes for unit in work.units)
     with (
         Pool(Idler, (), Demand("idle"), timeout=300, calls_in_flight=slots) as pool,
@@ -193,8 +196,8 @@ def predict(work, costs):
 
 
 def plan(options):
-    blueprint = blueprint_of("s3://sink/source", "H100", **options)
-    return blueprint, schedule(blueprint.output.tensor_files, S3_MIN_PART_BYTES)
+    checkpoint_plan = plan_of_checkpoint("s3://sink/source", "H100", **options)
+    return checkpoint_plan, schedule(checkpoint_plan.output.tensor_files, S3_MIN_PART_BYTES)
 
 
 def main():
@@ -202,9 +205,9 @@ def main():
         sink.offer(write_source(folder / "source", 64))
         with sink.serving_apart(), cluster.connected("local"):
             for name, options in SPLITS.items():
-                planning, (blueprint, work) = cpu_seconds(plan, options)
-                driver = driver_costs(folder / name, blueprint, work)
-                costs = Costs(planning, *unit_costs(blueprint, work), *driver)
+                planning, (checkpoint_plan, work) = cpu_seconds(plan, options)
+                driver = driver_costs(folder / name, checkpoint_plan, work)
+                costs = Costs(planning, *unit_costs(checkpoint_plan, work), *driver)
                 print(
                     f"\nSimulated: {' '.join(flags_of(options))}. Measured CPU time: planning "
                     f"{costs.plan:.1f} s; {len(work.units)} units {sum(costs.units):.0f} s, the "

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
-from shardwright.jobs.fleet import run_alone, run_together
-from shardwright.jobs.forecast import Plan
-from shardwright.jobs.outlook import Outlook, outlooks, plan_at
-from shardwright.jobs.results import Built, Result
-from shardwright.jobs.spec import Job, jobs_in, parse_spec, read_spec
+from shardwright.jobs.fleet.results import Built, Result
+from shardwright.jobs.fleet.runner import run_alone, run_together
+from shardwright.jobs.fleet.spec import Job, jobs_in, parse_spec, read_spec
+from shardwright.jobs.forecast.outlook import Outlook, outlooks, plan_at
+from shardwright.jobs.forecast.plan import Plan
 from shardwright.options import Options, checked
 
 PathOrUrl = str | os.PathLike[str]

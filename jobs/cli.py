@@ -14,16 +14,23 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from pydantic import ValidationError
 
 from shardwright.errors import InputError, JobError
-from shardwright.jobs import aliases
-from shardwright.jobs.commands import build, inspect, plan, schema
+from shardwright.jobs.commands import aliases
+from shardwright.jobs.commands.build import build
+from shardwright.jobs.commands.gc import gc
+from shardwright.jobs.commands.generate import generate
+from shardwright.jobs.commands.history import history
+from shardwright.jobs.commands.inspect import inspect
+from shardwright.jobs.commands.list import list_artifacts
+from shardwright.jobs.commands.pin import pin
+from shardwright.jobs.commands.plan import plan
+from shardwright.jobs.commands.promote import promote
+from shardwright.jobs.commands.pull import pull
+from shardwright.jobs.commands.rollback import rollback
+from shardwright.jobs.commands.schema import schema
+from shardwright.jobs.commands.submit import submit
+from shardwright.jobs.commands.verify import verify
 from shardwright.jobs.display import show_log
-from shardwright.jobs.gc import gc
-from shardwright.jobs.generate import generate
 from shardwright.jobs.progress import log
-from shardwright.jobs.pull import pull
-from shardwright.jobs.releases import history, list_artifacts, pin, promote, rollback
-from shardwright.jobs.submit import submit
-from shardwright.jobs.verify import verify
 from shardwright.options import refusal
 from shardwright.version import __version__
 

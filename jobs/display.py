@@ -6,8 +6,8 @@ import sys
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from shardwright.jobs.fleet.running import Running, running
 from shardwright.jobs.progress import log
-from shardwright.jobs.running import Running, running
 from shardwright.jobs.wording import printable
 from shardwright.redaction import redacted
 

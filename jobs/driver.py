@@ -11,38 +11,39 @@ from shardwright.artifact import Artifact, Checkpoint, Engines, EngineSpec, Mani
 from shardwright.artifact.leases import Lease
 from shardwright.artifact.publishing import Publication, amend
 from shardwright.artifact.records import find_record
-from shardwright.conversion import stored_checkpoint
 from shardwright.errors import JobError
 from shardwright.gpus import Gpu, parse_gpu
-from shardwright.jobs import metrics, overlap
-from shardwright.jobs.drafting import (
-    Draft,
+from shardwright.jobs.fleet.results import Built
+from shardwright.jobs.fleet.running import check_not_stopped
+from shardwright.jobs.fleet.spec import URL_OPTIONS
+from shardwright.jobs.progress import log, step
+from shardwright.jobs.steps import overlap
+from shardwright.jobs.steps.planning import (
+    JobPlan,
     Subject,
-    draft_job,
     needs_gpu,
     open_subject,
+    plan_job,
     stand_in_gpu,
     warn_of_idle_limits,
 )
-from shardwright.jobs.progress import log, step
-from shardwright.jobs.provenance import Provenance
-from shardwright.jobs.rejections import held_back
-from shardwright.jobs.results import Built
-from shardwright.jobs.running import check_not_stopped
-from shardwright.jobs.sharing import Sharing
-from shardwright.jobs.spec import URL_OPTIONS
-from shardwright.jobs.verifying import (
+from shardwright.jobs.steps.provenance import Provenance
+from shardwright.jobs.steps.rejections import held_back
+from shardwright.jobs.steps.sharing import Sharing
+from shardwright.jobs.steps.verifying import (
     check_can_verify,
     describe_failure,
     open_gate,
     recorded_inputs,
     verify_on_cluster,
 )
+from shardwright.jobs.workers import metrics
 from shardwright.options import Options
-from shardwright.planning import Blueprint, Described, fingerprint
-from shardwright.planning.placement import place
+from shardwright.planning import CheckpointPlan, SourceModel, fingerprint
 from shardwright.sources.reading import in_parallel
 from shardwright.storage import Store, open_destination, open_store
+from shardwright.transfer import stored_checkpoint
+from shardwright.transfer.placement import place
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import is_verified
 
@@ -53,7 +54,7 @@ class Rehearsal(NamedTuple):
     """What a job knows before it needs Ray or writes anything."""
 
     subject: Subject
-    draft: Draft
+    job_plan: JobPlan
     store: Store
     current: Manifest | None
     is_unchanged: bool
@@ -110,35 +111,35 @@ class _Job:
     def rehearse(self) -> Rehearsal:
         """With no cluster to ask, the GPU is taken to be that of the current engines."""
         built = self.current and self.current.engines
-        draft = self._draft(lambda: built.spec.gpu if built else None)
+        job_plan = self._plan(lambda: built.spec.gpu if built else None)
         is_unchanged = bool(
-            self._current_if_unchanged(draft)
-            or held_back(self._publication, draft, self._options, engines_folder)
+            self._current_if_unchanged(job_plan)
+            or held_back(self._publication, job_plan, self._options, engines_folder)
         )
         passed = bool(self.current and is_verified(self.current, self._gate, self._options))
-        return Rehearsal(self._subject, draft, self._store, self.current, is_unchanged, passed)
+        return Rehearsal(self._subject, job_plan, self._store, self.current, is_unchanged, passed)
 
     def run(self) -> Manifest:
-        draft = self._draft(self._clusters_gpu)
-        blueprint, spec = draft.blueprint, draft.engine_spec
-        for caveat in blueprint.output.caveats:
+        job_plan = self._plan(self._clusters_gpu)
+        checkpoint_plan, spec = job_plan.checkpoint_plan, job_plan.engine_spec
+        for caveat in checkpoint_plan.output.caveats:
             log.warning(caveat)
-        if current := self._current_if_unchanged(draft):
+        if current := self._current_if_unchanged(job_plan):
             log.info("nothing has changed since the current artifact was made")
             return amend(self._store, current, self._options.labels)
-        if current := held_back(self._publication, draft, self._options, engines_folder):
+        if current := held_back(self._publication, job_plan, self._options, engines_folder):
             return current
         self._store.probe()
-        spec = spec and self._with_builder(blueprint, spec)
+        spec = spec and self._with_builder(checkpoint_plan, spec)
         with Lease(self._store, "use") as lease:
-            folders = [engines_folder(blueprint, spec)] if spec else []
+            folders = [engines_folder(checkpoint_plan, spec)] if spec else []
             self._connect()
             self._resources.enter_context(
                 metrics.counting_retries(self._source, self._store.location)
             )
-            measured = [calibration_folder(blueprint)] if blueprint.calibration else []
-            lease.hold(blueprint.folder, *folders, *measured)
-            manifest = self._converted(blueprint, lease)
+            measured = [calibration_folder(checkpoint_plan)] if checkpoint_plan.calibration else []
+            lease.hold(checkpoint_plan.folder, *folders, *measured)
+            manifest = self._converted(checkpoint_plan, lease)
             if spec:
                 manifest = self._built(manifest, spec, lease, *folders)
             if self._options.verify:
@@ -147,24 +148,24 @@ class _Job:
             return self._published(self._provenance.stamped(manifest))
 
     def _connect_alone(self) -> None:
-        from shardwright.jobs import cluster
+        from shardwright.jobs.workers import cluster
 
         self._resources.enter_context(cluster.connected(self._options.address))
 
     def _clusters_gpu(self) -> Gpu:
         self._connect()
-        from shardwright.jobs import cluster
+        from shardwright.jobs.workers import cluster
 
         gpu = cluster.only_gpu()
         log.info(f"the target is the cluster's GPU, {gpu.name}")
         return gpu
 
-    def _draft(self, default_gpu: Callable[[], Gpu | None]) -> Draft:
+    def _plan(self, default_gpu: Callable[[], Gpu | None]) -> JobPlan:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
         self._provenance = Provenance(subject, options)
-        if isinstance(subject, Described):
+        if isinstance(subject, SourceModel):
             overlap.check_apart(subject.source.location, options, self._store.location)
         if self._publication.current is None:
             overlap.check_holds_no_model(self._store)
@@ -172,25 +173,25 @@ class _Job:
         if options.verify:
             check_can_verify(subject, options)
         if gpu is None and needs_gpu(subject, options):
-            draft_job(subject, options, stand_in_gpu(subject, options))
+            plan_job(subject, options, stand_in_gpu(subject, options))
             gpu = default_gpu() or stand_in_gpu(subject, options)
-        draft = draft_job(subject, options, gpu)
+        job_plan = plan_job(subject, options, gpu)
         warn_of_idle_limits(options)
-        return draft
+        return job_plan
 
-    def _current_if_unchanged(self, draft: Draft) -> Manifest | None:
-        current, spec = self._publication.current, draft.engine_spec
+    def _current_if_unchanged(self, job_plan: JobPlan) -> Manifest | None:
+        current, spec = self._publication.current, job_plan.engine_spec
         if current is None:
             return None
         if self._options.verify and not is_verified(current, self._gate, self._options):
             return None
-        folders = [draft.blueprint.folder]
+        folders = [job_plan.checkpoint_plan.folder]
         if spec and current.engines:
             # Asking a GPU worker would start a machine, only to learn that there is no work.
             version = engines.installed_version(spec) or current.engines.spec.builder_version
             spec = spec.model_copy(update={"builder_version": version})
         if spec:
-            folders.append(engines_folder(draft.blueprint, spec))
+            folders.append(engines_folder(job_plan.checkpoint_plan, spec))
         is_same = folders == [record.folder for record in current.folders]
         return current if is_same and self._is_whole(current) else None
 
@@ -198,47 +199,47 @@ class _Job:
         stored = ((r, find_record(self._store, r.folder, type(r))) for r in manifest.folders)
         return all(found and found.files == record.files for record, found in stored)
 
-    def _with_builder(self, blueprint: Blueprint, spec: EngineSpec) -> EngineSpec:
+    def _with_builder(self, checkpoint_plan: CheckpointPlan, spec: EngineSpec) -> EngineSpec:
         """With the builder's version. Whatever would stop the build is found before converting."""
         self._connect()
-        from shardwright.jobs import building
+        from shardwright.jobs.steps import building
 
-        largest = max(place(file).size for file in blueprint.output.tensor_files)
+        largest = max(place(file).size for file in checkpoint_plan.output.tensor_files)
         demand = building.demand_of(spec, largest)
         demand.check_possible()
         version = building.builder_version(spec, demand, self._options.timeout)
         log.info(f"engines for {spec.gpu.name} will be built by {spec.builder} {version}")
         return spec.model_copy(update={"builder_version": version})
 
-    def _converted(self, blueprint: Blueprint, lease: Lease) -> Manifest:
+    def _converted(self, checkpoint_plan: CheckpointPlan, lease: Lease) -> Manifest:
         store, sharing = self._store, self._sharing
-        if checkpoint := stored_checkpoint(store, blueprint):
+        if checkpoint := stored_checkpoint(store, checkpoint_plan):
             log.info(f"the checkpoint is already stored, as {checkpoint.folder}")
         else:
-            make = partial(self._checkpoint, blueprint)
-            checkpoint = sharing.obtain(store, lease, blueprint.folder, Checkpoint, make)
+            make = partial(self._checkpoint, checkpoint_plan)
+            checkpoint = sharing.obtain(store, lease, checkpoint_plan.folder, Checkpoint, make)
             # A copied checkpoint brings its statistics along, for later jobs at this DEST.
-            if blueprint.calibration:
-                sharing.gather(store, calibration_folder(blueprint))
-        return blueprint.manifest(checkpoint, self._options)
+            if checkpoint_plan.calibration:
+                sharing.gather(store, calibration_folder(checkpoint_plan))
+        return checkpoint_plan.manifest(checkpoint, self._options)
 
-    def _checkpoint(self, blueprint: Blueprint) -> Checkpoint:
-        from shardwright.jobs.converting import convert
+    def _checkpoint(self, checkpoint_plan: CheckpointPlan) -> Checkpoint:
+        from shardwright.jobs.steps.converting import convert
 
-        self._check_before_repacking(blueprint)
-        if blueprint.calibration:
-            from shardwright.jobs.calibrating import calibrate
+        self._check_before_repacking(checkpoint_plan)
+        if checkpoint_plan.calibration:
+            from shardwright.jobs.steps.calibrating import calibrate
 
-            with self._sharing.completing(self._store, calibration_folder(blueprint)):
-                blueprint = calibrate(self._store, blueprint, self._options)
-        return convert(self._store, blueprint, self._options)
+            with self._sharing.completing(self._store, calibration_folder(checkpoint_plan)):
+                checkpoint_plan = calibrate(self._store, checkpoint_plan, self._options)
+        return convert(self._store, checkpoint_plan, self._options)
 
-    def _check_before_repacking(self, blueprint: Blueprint) -> None:
+    def _check_before_repacking(self, checkpoint_plan: CheckpointPlan) -> None:
         """A plain copy is checked as it is made. New checksums would hide a source's damage."""
         earlier = self._subject
         if (
             isinstance(earlier, Artifact)
-            and (stored := earlier.manifest.checkpoint).id != blueprint.id
+            and (stored := earlier.manifest.checkpoint).id != checkpoint_plan.id
         ):
             with step("checksums", sum(file.size for file in stored.files)) as advance:
                 faults = damaged_files(earlier, [stored], advance)
@@ -246,7 +247,7 @@ class _Job:
                 raise JobError(f"the source is damaged: {faults[0]}")
 
     def _built(self, manifest: Manifest, spec: EngineSpec, lease: Lease, folder: str) -> Manifest:
-        from shardwright.jobs.building import build_engines
+        from shardwright.jobs.steps.building import build_engines
 
         if built := find_record(self._store, folder, Engines):
             log.info(f"the engines are already stored, as {folder}")
@@ -269,7 +270,7 @@ class _Job:
 
     def _check_source_unchanged(self) -> None:
         """Each read checks its own file, which cannot show that one read earlier has changed."""
-        if isinstance(self._subject, Described):
+        if isinstance(self._subject, SourceModel):
             for source in filter(None, (self._subject.source, self._subject.adapter)):
                 in_parallel(open_store(source.location).check_unchanged, source.files)
 
@@ -286,9 +287,9 @@ class _Job:
         return self._publication.publish(manifest)
 
 
-def calibration_folder(blueprint: Blueprint) -> str:
-    return f"calibration/{blueprint.recipe.calibration}"
+def calibration_folder(checkpoint_plan: CheckpointPlan) -> str:
+    return f"calibration/{checkpoint_plan.recipe.calibration}"
 
 
-def engines_folder(blueprint: Blueprint, spec: EngineSpec) -> str:
-    return f"engines/{fingerprint(engines.REVISION, blueprint.id, spec)}"
+def engines_folder(checkpoint_plan: CheckpointPlan, spec: EngineSpec) -> str:
+    return f"engines/{fingerprint(engines.REVISION, checkpoint_plan.id, spec)}"

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from shardwright.jobs import metrics
-from shardwright.jobs.running import check_not_stopped, running
+from shardwright.jobs.fleet.running import check_not_stopped, running
 from shardwright.jobs.wording import duration_text, size_text
+from shardwright.jobs.workers import metrics
 from shardwright.redaction import redacted
 
 LINE_EVERY_SECONDS = 10

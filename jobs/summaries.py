@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from shardwright.artifact import Limits, Manifest, Verification
 from shardwright.formats import Recipe
-from shardwright.jobs.forecast import Plan
-from shardwright.jobs.provenance import provenance_rows
+from shardwright.jobs.forecast.plan import Plan
+from shardwright.jobs.steps.provenance import provenance_rows
 from shardwright.jobs.wording import printable, size_text
 
 Row = tuple[str, str]
@@ -43,7 +43,7 @@ def plan_text(plan: Plan) -> str:
         (str(r.rank), str(r.tp_rank), str(r.pp_rank), _spans(r.layers), size_text(r.write_bytes))
         for r in plan.ranks
     ]
-    return f"{_table(rows)}\n\n{_table([('rank', 'tp', 'pp', 'layers', 'size'), *ranks])}"
+    return f"{table(rows)}\n\n{table([('rank', 'tp', 'pp', 'layers', 'size'), *ranks])}"
 
 
 def manifest_text(manifest: Manifest, url: str) -> str:
@@ -71,7 +71,7 @@ def manifest_text(manifest: Manifest, url: str) -> str:
         *(("caveat", caveat) for caveat in manifest.caveats),
         ("manifest", f"{url}/manifest.json, made {manifest.created:%Y-%m-%d %H:%M:%S} UTC"),
     ]
-    return _table(rows)
+    return table(rows)
 
 
 def agreement_text(verification: Verification) -> str:
@@ -120,7 +120,7 @@ def _spans(layers: dict[str, tuple[int, ...]]) -> str:
     return ", ".join(span if len(spans) == 1 else f"{role} {span}" for role, span in spans.items())
 
 
-def _table(rows: Iterable[Sequence[str]]) -> str:
+def table(rows: Iterable[Sequence[str]]) -> str:
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

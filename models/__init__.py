@@ -15,8 +15,8 @@ from shardwright.blocks import Model
 from shardwright.errors import UnsupportedError
 from shardwright.models.families import FAMILIES, USUAL
 from shardwright.sources.source import Source
-from shardwright.tensors import Expr, StoredTensor
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Expr, StoredTensor
+from shardwright.weights.weight import Weight
 
 DRAFT = "mtp.*"
 

@@ -21,7 +21,7 @@ from shardwright.models import (
     qwen3_moe,
     starcoder2,
 )
-from shardwright.tensors.weight import Role
+from shardwright.weights.weight import Role
 
 USUAL = Family()
 MOE = Family(stackings=("outputs_first",))

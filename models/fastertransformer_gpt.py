@@ -23,7 +23,7 @@ from shardwright.blocks import (
 )
 from shardwright.errors import InputError
 from shardwright.models.gpt2 import GptClass, score_scale
-from shardwright.tensors import Expr, Fill, concat
+from shardwright.weights import Expr, Fill, concat
 
 GATED: dict[str, Activation] = {"swiglu": "silu", "geglu": "gelu_tanh", "reglu": "relu"}
 KNOWN: dict[str, Activation] = {**ACTIVATIONS, **GATED, "gelu": "gelu_tanh"}

@@ -29,8 +29,8 @@ from shardwright.blocks import (
     Table,
     fuse,
 )
-from shardwright.tensors import Quantized
-from shardwright.tensors.scales import scaled
+from shardwright.weights import Quantized
+from shardwright.weights.scales import scaled
 
 RELEASE = {
     "vocab_size": 131072,

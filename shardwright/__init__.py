@@ -10,7 +10,7 @@ from shardwright.version import __version__
 if TYPE_CHECKING:
     from shardwright import kernels
     from shardwright.jobs.api import build, build_spec, plan, plan_spec
-    from shardwright.jobs.runners import load_engines
+    from shardwright.jobs.workers.runners import load_engines
     from shardwright.runtime import load
 
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "plan": "jobs.api",
     "plan_spec": "jobs.api",
     "load": "runtime",
-    "load_engines": "jobs.runners",
+    "load_engines": "jobs.workers.runners",
 }
 
 

@@ -19,8 +19,8 @@ from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout
 from shardwright.redaction import redacted
 from shardwright.storage import Location, locate
-from shardwright.tensors import FloatDType
-from shardwright.tensors.weight import PROJECTIONS
+from shardwright.weights import FloatDType
+from shardwright.weights.weight import PROJECTIONS
 
 Release = tuple[int, int]
 Checked = TypeVar("Checked", bound=BaseModel)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from shardwright.jobs.cli import parse
-from shardwright.jobs.commands import schema
-from shardwright.jobs.spec import parse_spec
+from shardwright.jobs.commands.schema import schema
+from shardwright.jobs.fleet.spec import parse_spec
 from shardwright.options import Options
 
 ROOT = Path(__file__).parents[1]

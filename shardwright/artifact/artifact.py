@@ -21,7 +21,7 @@ from shardwright.sources import Source, read_array
 from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.storage import File, Location, Store, locate, open_store
-from shardwright.tensors.weight import Weight
+from shardwright.weights.weight import Weight
 
 MANIFEST = "manifest.json"
 HISTORY = "manifests"

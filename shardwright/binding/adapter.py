@@ -15,9 +15,9 @@ from shardwright.binding.adapter_tensors import Wrapped, checked, no_place, sort
 from shardwright.errors import InputError
 from shardwright.sources import Source, read_array
 from shardwright.sources.reading import shown
-from shardwright.tensors import FLOAT_DTYPES, Expr, LowRankSum, Scaled, Stacked, StoredTensor, pad
-from shardwright.tensors.adapted import ColumnNormalized, RowNormalized
-from shardwright.tensors.derived import Elementwise
+from shardwright.weights import FLOAT_DTYPES, Expr, LowRankSum, Scaled, Stacked, StoredTensor, pad
+from shardwright.weights.adapted import ColumnNormalized, RowNormalized
+from shardwright.weights.derived import Elementwise
 
 Factors = dict[str, StoredTensor]
 LINEAR, EMBEDDING = ("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B")

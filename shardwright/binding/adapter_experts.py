@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardwright.binding.adapter_names import StoredNames
 from shardwright.binding.adapter_settings import MERGE_IT, AdapterSettings
 from shardwright.errors import InputError
-from shardwright.tensors import Expr, StoredTensor, concat
+from shardwright.weights import Expr, StoredTensor, concat
 
 PARAMETERS = (
     *("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down_proj_bias"),

@@ -7,8 +7,8 @@ from shardwright.binding.adapter_names import LAYER, StoredNames, plain
 from shardwright.binding.adapter_tensors import checked
 from shardwright.errors import InputError
 from shardwright.sources.reading import shown
-from shardwright.tensors import Expr, StoredTensor, pad
-from shardwright.tensors.adapted import ReplacedRows
+from shardwright.weights import Expr, StoredTensor, pad
+from shardwright.weights.adapted import ReplacedRows
 
 TABLE = re.compile(
     r"(((en|de)coder\.)*(shared|embed_tokens|wte|lm_head)|embed|embeddings|head)\.weight"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardwright.errors import InputError
 from shardwright.sources.reading import shown
-from shardwright.tensors import FLOAT_DTYPES, StoredTensor, View
+from shardwright.weights import FLOAT_DTYPES, StoredTensor, View
 
 WRAPPERS = {
     "_orig_mod",

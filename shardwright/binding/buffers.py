@@ -10,7 +10,7 @@ from shardwright.binding.weights import Weights
 from shardwright.blocks import Rotary
 from shardwright.errors import InputError
 from shardwright.sources.reading import in_parallel, read_array
-from shardwright.tensors import Array, View
+from shardwright.weights import Array, View
 
 LARGEST_BYTES = 4 * 2**20
 

@@ -7,7 +7,7 @@ from shardwright.binding.config import Config
 from shardwright.binding.trtllm import ModelClass
 from shardwright.binding.weights import Weights
 from shardwright.blocks import Model
-from shardwright.tensors.weight import Role, Stacking
+from shardwright.weights.weight import Role, Stacking
 
 _FEED_FORWARD = r"(mlp|feed_forward|ffn|block_sparse_moe)"
 _MATRIX = r"((gate|up|down|gate_up)_proj|w[123])"

@@ -12,7 +12,7 @@ from shardwright.blocks import Outline
 from shardwright.errors import InputError
 from shardwright.sources import Source
 from shardwright.sources.reading import shown
-from shardwright.tensors.weight import Weight
+from shardwright.weights.weight import Weight
 
 UNSTATED_POSITIONS = 2048
 ONE_EXPERT = re.compile(r"(?P<block>.*\bexperts)\.(?P<number>\d{1,9})\.(?P<part>.+)")

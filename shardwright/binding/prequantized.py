@@ -21,7 +21,7 @@ from shardwright.binding.table import HEAD
 from shardwright.binding.weights import Weights
 from shardwright.errors import InputError
 from shardwright.sources.reading import read_array, shown
-from shardwright.tensors import (
+from shardwright.weights import (
     FLOAT_DTYPES,
     Array,
     Expr,
@@ -33,12 +33,12 @@ from shardwright.tensors import (
     StoredTensor,
     View,
 )
-from shardwright.tensors.coded import Fp4, Fp8Blocks
-from shardwright.tensors.derived import NIBBLES, Elementwise, Nibbles, reciprocal, transposed
-from shardwright.tensors.expressions import Transposed
-from shardwright.tensors.notes import Note, noted
-from shardwright.tensors.quant import MXFP4, NVFP4, NVFP4_STATIC, WHOLE, Element, Grid, Quant
-from shardwright.tensors.scales import (
+from shardwright.weights.attached import ScaleKind, attach_scales
+from shardwright.weights.coded import Fp4, Fp8Blocks
+from shardwright.weights.derived import NIBBLES, Elementwise, Nibbles, reciprocal, transposed
+from shardwright.weights.expressions import Transposed
+from shardwright.weights.quant import MXFP4, NVFP4, NVFP4_STATIC, WHOLE, Element, Grid, Quant
+from shardwright.weights.scales import (
     CACHE_SCALE,
     INPUT_SCALE,
     INTEGERS,
@@ -47,8 +47,8 @@ from shardwright.tensors.scales import (
     group_offsets,
     group_scales,
 )
-from shardwright.tensors.view import row_major_strides
-from shardwright.tensors.weight import Weight
+from shardwright.weights.view import row_major_strides
+from shardwright.weights.weight import Weight
 
 FP8 = "float8_e4m3fn"
 BYTES, EXPONENTS = ("uint8", "int8"), ("uint8", "float8_e8m0fnu")
@@ -238,7 +238,7 @@ class Decoded:
                 "values are unknown. Export the model again with its scales, or give its "
                 "unquantised original as SOURCE"
             )
-        shape, block, notes = self.plain[name].shape, self.method.block, dict[Note, Expr]()
+        shape, block, kinds = self.plain[name].shape, self.method.block, dict[ScaleKind, Expr]()
         blocks = Grid("e4m3", block).scale_shape(codes.shape) if block else None
         is_by_row = shape in ((outputs,), (outputs, 1)) and not is_turned
         # Two axes of 1 stand for a whole matrix too, which then is one block.
@@ -251,22 +251,22 @@ class Decoded:
         else:
             if is_by_row:
                 stored = self._take(name, *shape)
-                notes[ROW_SCALES] = View(stored.tensor, 0, (outputs, 1), (stored.strides[0], 0))
+                kinds[ROW_SCALES] = View(stored.tensor, 0, (outputs, 1), (stored.strides[0], 0))
             elif set(shape) <= {1}:
-                notes[TENSOR_SCALE] = number = self._number(name)
-                notes[ROW_SCALES] = View(number.tensor, 0, (outputs, 1), (0, 0))
+                kinds[TENSOR_SCALE] = number = self._number(name)
+                kinds[ROW_SCALES] = View(number.tensor, 0, (outputs, 1), (0, 0))
             else:
                 raise InputError(
                     f"the tensor {shown(name)} has shape {list(shape)}, as in block FP8, but the "
                     f"source's quantization_config gives no weight_block_size. {OVERRIDE}"
                 )
-            matrix = Quantized(codes, notes[ROW_SCALES])
+            matrix = Quantized(codes, kinds[ROW_SCALES])
             weights, inputs = Grid("e4m3", (int(is_by_row), WHOLE)), Grid("e4m3", (1, WHOLE))
         for name in (f"{module}.input_scale", f"{module}.activation_scale"):
             if name in self.plain:
-                notes[INPUT_SCALE], inputs = self._number(name), Grid("e4m3", (WHOLE, WHOLE))
-        has_inputs = INPUT_SCALE in notes or "e4m3" in self.method.with_inputs
-        return noted(matrix, notes), Quant(weights, inputs if has_inputs else None)
+                kinds[INPUT_SCALE], inputs = self._number(name), Grid("e4m3", (WHOLE, WHOLE))
+        has_inputs = INPUT_SCALE in kinds or "e4m3" in self.method.with_inputs
+        return attach_scales(matrix, kinds), Quant(weights, inputs if has_inputs else None)
 
     def _fp4(self, module: str, name: str) -> tuple[Expr, Quant]:
         codes = self._take(name, None, None, dtypes=BYTES)
@@ -289,7 +289,9 @@ class Decoded:
         if (name := f"{module}.input_{'global_scale' if divides else 'scale'}") not in self.plain:
             return matrix, NVFP4
         scale = self._number(name)
-        return noted(matrix, {INPUT_SCALE: reciprocal(scale) if divides else scale}), NVFP4_STATIC
+        return attach_scales(
+            matrix, {INPUT_SCALE: reciprocal(scale) if divides else scale}
+        ), NVFP4_STATIC
 
     def _stacked_mxfp4(self, name: str) -> tuple[Expr, Quant]:
         """gpt-oss's blocks have outputs first, and its floats inputs first."""
@@ -342,7 +344,7 @@ class Decoded:
 
 
 class PrequantizedWeights(Weights):
-    """Hands a family the floats, with the codes and scales that rank files can keep as notes."""
+    """Hands a family the floats, and attaches the codes and scales that rank files can keep."""
 
     def __init__(self, decoded: Decoded, adapted: Mapping[str, Expr]) -> None:
         super().__init__(
@@ -366,7 +368,7 @@ class PrequantizedWeights(Weights):
         matrix = super().matrix(module, outputs, inputs, transposed)
         if coded and isinstance(coded.value, Transposed):
             matrix = coded.value.base
-        return noted(matrix, self._cache_note(module))
+        return attach_scales(matrix, self._cache_note(module))
 
     def check_all_used(self) -> None:
         decoded, expected = self._decoded, list(self._decoded.expected)
@@ -378,7 +380,7 @@ class PrequantizedWeights(Weights):
         super().check_all_used()
         check(expected)
 
-    def _cache_note(self, module: str) -> dict[Note, Expr]:
+    def _cache_note(self, module: str) -> dict[ScaleKind, Expr]:
         attention, _, projection = module.rpartition(".")
         if projection not in QKV or not self._decoded.method.has_fp8_cache:
             return {}
@@ -433,5 +435,5 @@ def _grouped(
     offsets = Scaled(Elementwise("multiply", zeros or Fill(scales.shape), scales), -1)
     if zeros:
         matrix = Elementwise("add", matrix, Quantized(Fill(integers.shape, 1), offsets))
-    notes = {INTEGERS: integers, group_scales(size): scales, group_offsets(size): offsets}
-    return noted(matrix, notes), quant
+    kinds = {INTEGERS: integers, group_scales(size): scales, group_offsets(size): offsets}
+    return attach_scales(matrix, kinds), quant

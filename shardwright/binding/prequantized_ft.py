@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from shardwright.errors import InputError
 from shardwright.sources.source import Source
-from shardwright.tensors import Expr, Fill, StoredTensor, View
-from shardwright.tensors.notes import Note, map_leaves, noted
-from shardwright.tensors.scales import (
+from shardwright.weights import Expr, Fill, StoredTensor, View
+from shardwright.weights.attached import ScaleKind, attach_scales, map_leaves
+from shardwright.weights.scales import (
     ACCUMULATOR_SCALES,
     CACHE_SCALE,
     INTEGERS,
@@ -31,12 +31,12 @@ def with_exported_scales(
 
     def with_notes(leaf: Expr) -> Expr:
         assert isinstance(leaf, View)
-        export, notes = _Export(leaf, source), {}
+        export, kinds = _Export(leaf, source), {}
         if weight_scales:
-            notes = export.notes(weight_scales == "per-channel")
+            kinds = export.kinds(weight_scales == "per-channel")
         if with_cache and export.module.endswith(QKV):
-            notes[CACHE_SCALE] = export.number("scale_y_quant_orig")
-        return noted(leaf, notes)
+            kinds[CACHE_SCALE] = export.number("scale_y_quant_orig")
+        return attach_scales(leaf, kinds)
 
     return map_leaves(weight, with_notes)
 
@@ -48,7 +48,7 @@ class _Export:
         self._floats, self._source = floats, source
         self.module, _, self._rank = floats.tensor.name.rpartition(".weight.")
 
-    def notes(self, by_channel: bool) -> dict[Note, Expr]:
+    def needed_scales(self, by_channel: bool) -> dict[ScaleKind, Expr]:
         integers = self._tensor(f"weight.int8{'.col' if by_channel else ''}.{self._rank}")
         return {
             INTEGERS: replace(self._floats, tensor=integers),

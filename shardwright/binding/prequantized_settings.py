@@ -7,7 +7,7 @@ from typing import NoReturn
 from shardwright.binding.config import Config
 from shardwright.binding.table import decoder_config
 from shardwright.errors import InputError
-from shardwright.tensors.quant import Element
+from shardwright.weights.quant import Element
 
 READABLE = (
     "FP8 by tensor, channel or block, NVFP4, MXFP4, 4-bit GPTQ and AutoAWQ, and "

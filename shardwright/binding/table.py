@@ -7,8 +7,8 @@ from functools import cache
 
 from shardwright.binding.config import Config
 from shardwright.binding.family import USUAL_GROUPS, USUAL_ROLES, Family
-from shardwright.tensors import Expr
-from shardwright.tensors.weight import Role, Stacking, Weight
+from shardwright.weights import Expr
+from shardwright.weights.weight import Role, Stacking, Weight
 
 _ROOTS = r"((model|language_model|transformer|backbone|decoder|encoder)\.)*"
 TABLE = re.compile(rf"{_ROOTS}(embed_tokens|embed|embeddings|wte|shared)\.weight")

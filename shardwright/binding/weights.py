@@ -6,7 +6,7 @@ from typing import Literal
 
 from shardwright.blocks import Linear, Norm, Table
 from shardwright.errors import InputError
-from shardwright.tensors import FLOAT_DTYPES, Expr, StoredTensor
+from shardwright.weights import FLOAT_DTYPES, Expr, StoredTensor
 
 
 class Weights:

@@ -16,7 +16,7 @@ from shardwright.blocks.norm import Norm, NormRecord
 from shardwright.blocks.record import Record
 from shardwright.blocks.rotary import Rotary, RotaryRecord
 from shardwright.blocks.split import Rank, Split
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 if TYPE_CHECKING:
     from shardwright.graph import Emitter, Positions, Value

@@ -9,7 +9,7 @@ from shardwright.blocks.linear import Matrix
 from shardwright.blocks.norm import Norm, NormRecord
 from shardwright.blocks.record import Record
 from shardwright.blocks.split import Rank, Split, round_up
-from shardwright.tensors import Expr, pad
+from shardwright.weights import Expr, pad
 
 if TYPE_CHECKING:
     from shardwright.graph import Emitter, Positions, Value

@@ -23,7 +23,7 @@ from shardwright.blocks.mlp import (
 from shardwright.blocks.record import Record
 from shardwright.blocks.split import Rank, Split, round_up, share
 from shardwright.errors import UnsupportedError
-from shardwright.tensors import Stacked
+from shardwright.weights import Stacked
 
 if TYPE_CHECKING:
     from shardwright.graph import Emitter, Positions, Value
@@ -75,12 +75,8 @@ class Experts(Block):
         return {"router": "router", "up_gate_proj": "fc", "down_proj": "proj"}
 
     @property
-    def fc(self) -> Linear:
-        return self.up_gate_proj
-
-    @property
-    def proj(self) -> Linear:
-        return self.down_proj
+    def readers(self) -> tuple[Linear, ...]:
+        return (self.up_gate_proj,)
 
     @property
     def count(self) -> int:

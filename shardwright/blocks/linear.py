@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator
 
 from shardwright.blocks.record import Record
-from shardwright.tensors import Expr, concat, pad
+from shardwright.weights import Expr, concat, pad
 
 
 @dataclass(frozen=True)

@@ -78,16 +78,9 @@ class MLP(Block):
         return {"up_proj": "fc", "down_proj": "proj"}
 
     @property
-    def fc(self) -> Linear:
-        return self.gate_proj or self.up_proj
-
-    @property
-    def gate(self) -> Linear | None:
-        return self.gate_proj and self.up_proj
-
-    @property
-    def proj(self) -> Linear:
-        return self.down_proj
+    def readers(self) -> tuple[Linear, ...]:
+        """The layers that take the block's input."""
+        return (self.gate_proj, self.up_proj) if self.gate_proj else (self.up_proj,)
 
     @property
     def width(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from shardwright.blocks.record import Record
-from shardwright.tensors import Expr
+from shardwright.weights import Expr
 
 if TYPE_CHECKING:
     from shardwright.graph import Emitter, Value

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from shardwright.blocks.record import Record
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 if TYPE_CHECKING:
     from shardwright.graph import Emitter, Positions, Value

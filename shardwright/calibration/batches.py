@@ -5,7 +5,7 @@ from functools import partial
 from shardwright.planning.calibration import BATCH_TOKENS, SEQUENCE_TOKENS, Calibration
 from shardwright.runtime.sample_ids import batched, sample_ids
 from shardwright.runtime.tokenizer import Tokenizer
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 def token_batches(calibration: Calibration) -> list[Array]:

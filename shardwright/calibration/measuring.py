@@ -15,8 +15,8 @@ from shardwright.forward.opening import source_network
 from shardwright.planning.calibration import BATCHES_TOGETHER, Calibration
 from shardwright.quantization.statistics import KEYS, VALUES, Activations, Measured, matrix_names
 from shardwright.sources.reading import shown
-from shardwright.tensors import Array
 from shardwright.verification.references.dequantized import dequantized
+from shardwright.weights import Array
 
 
 class Measurer:

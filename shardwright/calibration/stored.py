@@ -13,11 +13,11 @@ from shardwright.quantization.statistics import Measured
 from shardwright.sources import read_array
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.storage import Location, Store, WriteConflictError, open_store
-from shardwright.tensors import Array, StoredTensor
+from shardwright.weights import Array, StoredTensor
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CalibrationStore:
     """A file is written once, so that jobs which share DEST all work from the same figures.
 
     The samples are measured in `shares`, each by one actor, and fitting merges their statistics.

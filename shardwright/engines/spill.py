@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from shardwright.blocks.split import round_up
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 SEGMENT_BYTES = 1 << 30
 """Weights share mappings, because each mapping holds a file descriptor."""

@@ -79,8 +79,8 @@ class TrtLlm(Builder):
                 settings.plugin_config.paged_kv_cache = False
             if adapters["lora_target_modules"]:
                 settings.plugin_config.lora_plugin = "auto"
-            described = PretrainedConfig.from_json_file(str(folder / "config.json"))
-            engine = build_model(settings, order.rank.index, str(folder), described, **adapters)
+            source_model = PretrainedConfig.from_json_file(str(folder / "config.json"))
+            engine = build_model(settings, order.rank.index, str(folder), source_model, **adapters)
             with order.out.open("wb") as out:
                 out.write(engine.engine)
             config = engine.config.to_dict()

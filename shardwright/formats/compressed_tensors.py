@@ -8,10 +8,10 @@ from typing import Any
 from shardwright.formats.hf.ignore import ignore_list
 from shardwright.formats.packed import codes_and_scales, input_scale, matrix_scale, scalar
 from shardwright.quantization import Copied, Product, TensorSpec
-from shardwright.tensors import Fill, concat
-from shardwright.tensors.derived import reciprocal
-from shardwright.tensors.quant import BITS, Grid, Quant
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Fill, concat
+from shardwright.weights.derived import reciprocal
+from shardwright.weights.quant import BITS, Grid, Quant
+from shardwright.weights.weight import Weight
 
 SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 

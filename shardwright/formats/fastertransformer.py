@@ -18,7 +18,7 @@ from shardwright.models.families import FAMILIES
 from shardwright.quantization import plain
 from shardwright.sources import read_array
 from shardwright.sources.source import Source
-from shardwright.tensors import Expr
+from shardwright.weights import Expr
 
 STEP_NAMES = {
     "embedding": "",

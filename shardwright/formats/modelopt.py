@@ -6,8 +6,8 @@ from typing import Any
 from shardwright.formats.hf.ignore import globs
 from shardwright.formats.packed import codes_and_scales, input_scale, matrix_scale, scalar
 from shardwright.quantization import Product
-from shardwright.tensors.quant import Quant, name_of
-from shardwright.tensors.weight import Weight
+from shardwright.weights.quant import Quant, name_of
+from shardwright.weights.weight import Weight
 
 SETTINGS_FILE = "hf_quant_config.json"
 PRODUCER = {"name": "modelopt", "version": "0.49.0"}

@@ -6,10 +6,10 @@ from typing import Any
 from shardwright.formats.hf.ignore import module_names
 from shardwright.formats.packed import Packed, codes_and_scales
 from shardwright.quantization import Product, TensorSpec
-from shardwright.tensors import Stacked
-from shardwright.tensors.derived import transposed
-from shardwright.tensors.quant import FP8_BLOCK, Quant
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Stacked
+from shardwright.weights.derived import transposed
+from shardwright.weights.quant import FP8_BLOCK, Quant
+from shardwright.weights.weight import Weight
 
 NOT_MXFP4 = (
     *("model.layers.*.self_attn", "model.layers.*.mlp.router"),

@@ -7,7 +7,7 @@ from shardwright.blocks import Linear, Split
 from shardwright.formats.runtime_adapters import RuntimeAdapters
 from shardwright.quantization import Product, Scheme
 from shardwright.quantization.peaks import KvCache
-from shardwright.tensors import FloatDType
+from shardwright.weights import FloatDType
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from shardwright.quantization import Cast, Encoding, Product, TensorSpec
 from shardwright.quantization.encoding import LEAST_FLOAT16_SCALE, Floor, float16_floor
 from shardwright.quantization.fp8 import ToFp8
 from shardwright.quantization.nearest import UnderGlobalScale, nearest
-from shardwright.tensors import DTYPES, Array, Expr, Fill, Reader
-from shardwright.tensors.quant import BITS, FP8_BLOCK, LARGEST, WHOLE, Grid
-from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE
-from shardwright.tensors.weight import Weight
+from shardwright.weights import DTYPES, Array, Expr, Fill, Reader
+from shardwright.weights.quant import BITS, FP8_BLOCK, LARGEST, WHOLE, Grid
+from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights.weight import Weight
 
 FP8 = "float8_e4m3fn"
 WORD_BITS = 32

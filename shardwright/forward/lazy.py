@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwright.tensors import FLOAT_DTYPES, Expr, Reader
+from shardwright.weights import FLOAT_DTYPES, Expr, Reader
 
 Product = Callable[[Tensor, Tensor], Tensor]
 Band = tuple[range, Callable[[int, int], Tensor]]

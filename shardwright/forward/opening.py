@@ -14,9 +14,9 @@ from shardwright.forward.own import OWN_NETWORKS
 from shardwright.forward.parameters import ConvertedParameters, Parameters
 from shardwright.forward.transformers_network import TransformersNetwork, empty_model
 from shardwright.sources import Source, read_array
-from shardwright.tensors import Reader
-from shardwright.tensors.quant import LARGEST, Grid
-from shardwright.tensors.scales import INPUT_SCALE
+from shardwright.weights import Reader
+from shardwright.weights.quant import LARGEST, Grid
+from shardwright.weights.scales import INPUT_SCALE
 
 VISION_DECODER = "decoder."
 

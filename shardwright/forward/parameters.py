@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 from shardwright.errors import InputError
 from shardwright.forward.lazy import Band, tensor_of
 from shardwright.sources.reading import shown
-from shardwright.tensors import Expr, Reader, concat
+from shardwright.weights import Expr, Reader, concat
 
 BAND_ELEMENTS = 1 << 24
 EXPERT_NUMBER = re.compile(r"\bexperts\.(\d+)\.")

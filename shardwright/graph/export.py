@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from shardwright.graph.nodes import COLLECTIVE, Branch, Graph, Node, Port, Weight
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 
 OPSET = 24
 IR_VERSION = 11

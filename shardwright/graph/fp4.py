@@ -5,7 +5,7 @@ import numpy as np
 from shardwright.graph.nodes import Value
 from shardwright.graph.rounding import rounded
 from shardwright.quantization.loaded import FP4, FP8, LARGEST_CODE, LoadedWeight
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 
 BLOCK = 16
 ONNX_FP8 = 17

@@ -12,7 +12,7 @@ from shardwright.graph.fp4 import emulated_product, native_product
 from shardwright.graph.nodes import Value
 from shardwright.graph.rounding import nonzero, rounded, token_scales
 from shardwright.quantization.loaded import FP8, LoadedWeight
-from shardwright.tensors import DTYPES, Array
+from shardwright.weights import DTYPES, Array
 
 if TYPE_CHECKING:
     from shardwright.graph.emitter import Emitter

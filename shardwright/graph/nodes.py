@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.tensors import DTYPES, Array
+from shardwright.weights import DTYPES, Array
 
 Shape = tuple[int | str, ...]
 """A name stands for a size that is known only when the graph runs."""

@@ -5,7 +5,7 @@ import numpy as np
 
 from shardwright.graph.nodes import Value
 from shardwright.quantization.loaded import LARGEST_CODE, Code
-from shardwright.tensors import DTYPES, Array
+from shardwright.weights import DTYPES, Array
 
 LEAST_TOKEN_SCALE = 2**-14
 """The smallest normal float16."""

@@ -1,20 +1,17 @@
-"""From a source and options to pure data: every output file, and the units of work that fill it."""
+"""From a source and options to pure data: every output file and its tensors."""
 
-from shardwright.planning.blueprint import Blueprint, fingerprint
-from shardwright.planning.described import Described, describe_source
-from shardwright.planning.folder import draft_folder
-from shardwright.planning.ranks import draft_ranks
+from shardwright.planning.checkpoint import CheckpointPlan, fingerprint
+from shardwright.planning.folder import plan_folder
+from shardwright.planning.ranks import plan_ranks
 from shardwright.planning.recipe import needs_gpu_for_layout
-from shardwright.planning.schedule import Schedule, schedule
+from shardwright.planning.source_model import SourceModel, describe_source
 
 __all__ = [
-    "Blueprint",
-    "Described",
-    "Schedule",
+    "CheckpointPlan",
+    "SourceModel",
     "describe_source",
-    "draft_folder",
-    "draft_ranks",
     "fingerprint",
     "needs_gpu_for_layout",
-    "schedule",
+    "plan_folder",
+    "plan_ranks",
 ]

@@ -38,11 +38,11 @@ from shardwright.quantization.statistics import (
 from shardwright.sources import Source
 from shardwright.sources.samples import Sample
 from shardwright.sources.side_files import Copies
-from shardwright.tensors import Array, Reader, Stacked, StoredTensor
-from shardwright.tensors.notes import matrices, noted
-from shardwright.tensors.quant import LARGEST, WHOLE, Grid
-from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Array, Reader, Stacked, StoredTensor
+from shardwright.weights.attached import attach_scales, matrices
+from shardwright.weights.quant import LARGEST, WHOLE, Grid
+from shardwright.weights.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights.weight import Weight
 
 REVISION = 3
 """Raise this whenever a fix changes the statistics."""
@@ -148,9 +148,9 @@ class TableCalibration(Calibration):
 
     def fitted(self, scales: Scales) -> list[Weight]:
         def with_scales(weight: Weight) -> Weight:
-            names = {note: f"{weight.name}.{note.name}" for note in (INPUT_SCALE, TENSOR_SCALE)}
-            notes = {note: scales[name].view() for note, name in names.items() if name in scales}
-            return replace(weight, value=noted(weight.value, notes))
+            names = {kind: f"{weight.name}.{kind.name}" for kind in (INPUT_SCALE, TENSOR_SCALE)}
+            kinds = {kind: scales[name].view() for kind, name in names.items() if name in scales}
+            return replace(weight, value=attach_scales(weight.value, kinds))
 
         return list(map(with_scales, self.table))
 
@@ -199,17 +199,17 @@ class BlocksCalibration(Calibration):
         return [f"{block}.{n}" for stack in stacks[:1] for n in statistics.rare_experts(stack)]
 
     def fitted(self, scales: Scales) -> Model:
-        """The scales become notes on weights, and new norms."""
+        """The scales are attached to the weights, and the norms are replaced."""
 
         def with_scales(parameter: Parameter, path: str) -> Parameter:
             if isinstance(parameter, Norm):
                 stored = {name: scales.get(f"{path}.{name}") for name in ("weight", "bias")}
                 weight, bias = (tensor.view() if tensor else None for tensor in stored.values())
                 return replace(parameter, weight=weight, bias=bias) if weight else parameter
-            known = (*self.recipe.scheme.notes, CACHE_SCALE)
-            notes = {n: t.view() for n in known if (t := scales.get(f"{path}.{n.name}"))}
+            known = (*self.recipe.scheme.needed_scales, CACHE_SCALE)
+            kinds = {n: t.view() for n in known if (t := scales.get(f"{path}.{n.name}"))}
             each = tuple(
-                noted(matrix, {note: view.select(expert) for note, view in notes.items()})
+                attach_scales(matrix, {kind: view.select(expert) for kind, view in kinds.items()})
                 for expert, matrix in enumerate(matrices(parameter.weight))
             )
             is_stacked = isinstance(parameter.weight, Stacked)
@@ -269,11 +269,11 @@ def needs_calibration(model: Model, recipe: Recipe, options: Options) -> bool:
 
 
 def unscaled(layer: Layer, recipe: Recipe) -> list[Linear]:
-    """The layer's projections that lack a note which their scheme needs."""
+    """The layer's projections that lack a scale which their scheme needs."""
     return [
         linear
         for linear in projections(layer)
-        if not all(note.is_on(linear.weight) for note in recipe.scheme_of(linear).notes)
+        if not all(kind.is_on(linear.weight) for kind in recipe.scheme_of(linear).needed_scales)
     ]
 
 

@@ -10,29 +10,29 @@ from shardwright.blocks import Attention, Model
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
-from shardwright.planning.blueprint import REVISION, description, fingerprint, inputs_of
 from shardwright.planning.calibration import REVISION as STATISTICS_REVISION
 from shardwright.planning.calibration import BlocksCalibration, TableCalibration, is_static
-from shardwright.planning.described import Described
+from shardwright.planning.checkpoint import REVISION, description, fingerprint, inputs_of
+from shardwright.planning.source_model import SourceModel
 from shardwright.sources.samples import read_samples
 from shardwright.sources.tokenizer import is_vocabulary
-from shardwright.tensors import Fill
-from shardwright.tensors.notes import noted
-from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Fill
+from shardwright.weights.attached import attach_scales
+from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights.weight import Weight
 
 SCALE_RANGE = 1e-12, 1e12
 OUTPUT_PROJECTION = re.compile(r".*\.((o|out|c|down)_proj|w2)")
 
 
 def calibration_of_blocks(
-    described: Described, model: Model, recipe: Recipe, options: Options
+    source_model: SourceModel, model: Model, recipe: Recipe, options: Options
 ) -> BlocksCalibration:
     """`model` is the source's blocks after folding."""
-    assert described.blocks
+    assert source_model.blocks
     facts = description(model), recipe.scheme, recipe.kv_cache, recipe.excluded, options.fp8_scales
-    common = _common(described, options, facts)
-    layers = zip(described.blocks.decoder.layers, model.decoder.layers, strict=True)
+    common = _common(source_model, options, facts)
+    layers = zip(source_model.blocks.decoder.layers, model.decoder.layers, strict=True)
     return BlocksCalibration(
         **common,
         model=model,
@@ -42,35 +42,40 @@ def calibration_of_blocks(
 
 
 def static_scales(
-    described: Described, table: Sequence[Weight], options: Options, supplied: dict[str, Any] | None
+    source_model: SourceModel,
+    table: Sequence[Weight],
+    options: Options,
+    supplied: dict[str, Any] | None,
 ) -> tuple[list[Weight], TableCalibration | None]:
     """For a table in which some `quant` is static. `supplied` is what `--fp8-scales` holds.
 
     Returns either the table with its scales, or the table as it is and the Calibration whose
     `fitted` gives it with them.
     """
-    if described.outline.has_cross_attention:
+    if source_model.outline.has_cross_attention:
         raise InputError(
             "static fp8 takes only decoder-only models; leave out --calibration and --fp8-scales"
         )
     if supplied is None:
         facts = [(weight.name, weight.quant) for weight in table if is_static(weight)]
-        return list(table), TableCalibration(**_common(described, options, facts), table=(*table,))
+        return list(table), TableCalibration(
+            **_common(source_model, options, facts), table=(*table,)
+        )
     if options.calibration or "calibration_tokens" in options.model_dump(exclude_defaults=True):
         raise InputError(
             "calibration does nothing here: --fp8-scales gives every scale. Leave one of them out"
         )
-    if described.blocks is None:
+    if source_model.blocks is None:
         raise InputError(
             "--fp8-scales names the layers of rank files, which this model has not; use "
             "--calibration"
         )
-    return _with_supplied(table, supplied, described.outline.layers["decoder"]), None
+    return _with_supplied(table, supplied, source_model.outline.layers["decoder"]), None
 
 
-def _common(described: Described, options: Options, facts: object) -> dict[str, Any]:
+def _common(source_model: SourceModel, options: Options, facts: object) -> dict[str, Any]:
     """The fields of any Calibration. `facts` are what decides its scales, besides statistics."""
-    tokens, tokenizer = options.calibration_tokens, described.tokenizer
+    tokens, tokenizer = options.calibration_tokens, source_model.tokenizer
     samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
     has_text = any(isinstance(sample[0], str | dict) for sample in samples)
     if has_text and not (options.tokenizer or any(is_vocabulary(c.name) for c in tokenizer)):
@@ -79,10 +84,10 @@ def _common(described: Described, options: Options, facts: object) -> dict[str, 
             'Lines with "input_ids"'
         )
     return {
-        "id": fingerprint(STATISTICS_REVISION, inputs_of(described), samples, tokens),
+        "id": fingerprint(STATISTICS_REVISION, inputs_of(source_model), samples, tokens),
         "scales_id": fingerprint(REVISION, facts),
-        "source": described.source,
-        "outline": described.outline,
+        "source": source_model.source,
+        "outline": source_model.outline,
         "samples": samples,
         "tokens": tokens,
         "tokenizer": tokenizer,
@@ -109,7 +114,7 @@ def _with_supplied(table: Sequence[Weight], supplied: dict[str, Any], layers: in
 
     def with_scales(weight: Weight) -> Weight:
         scales = {TENSOR_SCALE: scale(weight, "weights"), INPUT_SCALE: scale(weight, "act")}
-        return replace(weight, value=noted(weight.value, scales))
+        return replace(weight, value=attach_scales(weight.value, scales))
 
     return [with_scales(weight) if is_static(weight) else weight for weight in table]
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Layout
 from shardwright.models import family_of
-from shardwright.tensors import FloatDType
+from shardwright.weights import FloatDType
 
 FIRST_SM_WITH_BFLOAT16 = 80
 LAYOUTS_WITHOUT_BFLOAT16 = ("sm70",)

@@ -20,43 +20,43 @@ from shardwright.formats.hf.ties import settle_ties
 from shardwright.formats.modelopt import SETTINGS_FILE
 from shardwright.gpus import Gpu
 from shardwright.options import Options
-from shardwright.planning.blueprint import Blueprint, blueprint_of
 from shardwright.planning.calibration_plans import static_scales
+from shardwright.planning.checkpoint import CheckpointPlan, plan_of_checkpoint
 from shardwright.planning.collector import collector_paused
-from shardwright.planning.described import Described
 from shardwright.planning.dtype import default_dtype
 from shardwright.planning.ranks import supplied_scales
+from shardwright.planning.source_model import SourceModel
 from shardwright.quantization import Scheme
 from shardwright.sources import Source
 from shardwright.sources.documents import read_object
 from shardwright.storage import open_store
-from shardwright.tensors.weight import PROJECTIONS, Weight
+from shardwright.weights.weight import PROJECTIONS, Weight
 
 TIE = "tie_word_embeddings"
 
 
-def has_folder(described: Described) -> bool:
+def has_folder(source_model: SourceModel) -> bool:
     """The original SantaCoder has GPT-2's `model_type`, and other tensors."""
-    family = models.family_of(described.source.config)
-    return family.has_folder and described.outline.family != "santacoder"
+    family = models.family_of(source_model.source.config)
+    return family.has_folder and source_model.outline.family != "santacoder"
 
 
 @collector_paused()
-def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
-    source, name = described.source, described.outline.family
-    if not has_folder(described):
+def plan_folder(source_model: SourceModel, options: Options, gpu: Gpu | None) -> CheckpointPlan:
+    source, name = source_model.source, source_model.outline.family
+    if not has_folder(source_model):
         raise InputError(
             f"transformers has no class for {name}, so nothing would load its --format hf folder; "
             "use --format trtllm"
         )
     check_options(options)
-    table, config = _tied(described, models.table_of(source))
+    table, config = _tied(source_model, models.table_of(source))
     dtype = options.dtype or default_dtype(checkpoint.main_dtype(table), config, gpu, None)
     recipe = Recipe("hf", options.release, Split(), dtype, Scheme())
     family, decoder = models.family_of(source.config), decoder_config(Config(source.config))
     stated, dialect, carried = None, servers.CT, list[Weight]()
     if set(options.quant_by_role.values()) - {"none"}:
-        recipe, table = _quantized(described, table, recipe, options)
+        recipe, table = _quantized(source_model, table, recipe, options)
         dialect = servers.dialect_for(table, options.server, name)
     elif options.exclude:
         raise InputError("--exclude does nothing without --quant; leave it out")
@@ -83,20 +83,22 @@ def draft_folder(described: Described, options: Options, gpu: Gpu | None) -> Blu
         return replace(written, documents=documents, caveats=tuple(caveats(name, weights)))
 
     if recipe.scheme.name != "fp8-static":
-        blueprint = blueprint_of(described, recipe, output(table), None)
-        return replace(blueprint, in_floats=choices.left_in_floats(table, source.adapted))
+        checkpoint_plan = plan_of_checkpoint(source_model, recipe, output(table), None)
+        return replace(checkpoint_plan, in_floats=choices.left_in_floats(table, source.adapted))
     supplied = supplied_scales(options)
-    table, calibration = static_scales(described, table, options, supplied)
+    table, calibration = static_scales(source_model, table, options, supplied)
     recipe = replace(recipe, calibration=calibration.id if calibration else None)
-    blueprint = blueprint_of(described, recipe, output(table), None, supplied)
+    checkpoint_plan = plan_of_checkpoint(source_model, recipe, output(table), None, supplied)
     in_floats = choices.left_in_floats(table, source.adapted)
-    return replace(blueprint, calibration=calibration, fitted_output=output, in_floats=in_floats)
+    return replace(
+        checkpoint_plan, calibration=calibration, fitted_output=output, in_floats=in_floats
+    )
 
 
-def _tied(described: Described, table: list[Weight]) -> tuple[list[Weight], dict[str, Any]]:
+def _tied(source_model: SourceModel, table: list[Weight]) -> tuple[list[Weight], dict[str, Any]]:
     """With the settings that say what the folder holds."""
-    config = _without(described.source.config, "transformers_weights", *KEYS)
-    if not described.code:
+    config = _without(source_model.source.config, "transformers_weights", *KEYS)
+    if not source_model.code:
         config.pop("auto_map", None)
     key = next((key for key in ("text_config", "decoder") if isinstance(config.get(key), dict)), "")
     config |= {key: _without(config[key], *KEYS)} if key else {}
@@ -130,18 +132,18 @@ def _source_settings(source: Source) -> tuple[dict[str, Any], str]:
 
 
 def _quantized(
-    described: Described, table: list[Weight], recipe: Recipe, options: Options
+    source_model: SourceModel, table: list[Weight], recipe: Recipe, options: Options
 ) -> tuple[Recipe, list[Weight]]:
     paths = {
         view.tensor.name: parameter.path
-        for parameter in parameters(described.blocks if options.exclude else None)
+        for parameter in parameters(source_model.blocks if options.exclude else None)
         for view in parameter.weight.views()
     }
     excluded = choices.excluded_units(table, options.exclude, paths)
-    floats = choices.floating_units(table, described.source.adapted, options, excluded)
+    floats = choices.floating_units(table, source_model.source.adapted, options, excluded)
     projections = [weight for weight in table if weight.role in PROJECTIONS]
     chosen = [weight for weight in projections if weight.unit not in floats]
-    scheme = choices.choose_scheme(chosen, models.family_of(described.source.config), options)
+    scheme = choices.choose_scheme(chosen, models.family_of(source_model.source.config), options)
     names = (w.unit if w.role == "experts" else w.module for w in projections if w.unit in floats)
     recipe = replace(recipe, scheme=scheme, excluded=tuple(dict.fromkeys(names)))
     return recipe, choices.quantized(table, scheme, floats)

@@ -10,9 +10,17 @@ from shardwright.formats import Recipe
 from shardwright.quantization import projections
 from shardwright.quantization.kept import largest
 from shardwright.sources import Source
-from shardwright.tensors import Expr, Fill, Stacked, concat
-from shardwright.tensors.notes import Note, Noted, bare, map_leaves, matrices, noted, notes_on
-from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights import Expr, Fill, Stacked, concat
+from shardwright.weights.attached import (
+    ScaleKind,
+    WithScales,
+    attach_scales,
+    bare,
+    map_leaves,
+    matrices,
+    scales_on,
+)
+from shardwright.weights.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
 
 SCALE_RANGE = 1e-12, 1e12
 
@@ -35,14 +43,14 @@ def with_given_scales(
         if recipe.kv_cache != "fp8":
             weight = _without(CACHE_SCALE, weight)
         if supplied is not None:
-            notes = _supplied_notes(supplied, parameter, recipe)
-            weight = map_leaves(weight, lambda leaf: noted(leaf, notes))
+            kinds = _supplied_notes(supplied, parameter, recipe)
+            weight = map_leaves(weight, lambda leaf: attach_scales(leaf, kinds))
         if source.container == "fastertransformer" and not recalibrates:
             form = recipe.scheme_of(parameter).weight_scales
             weight = with_exported_scales(weight, source, form, recipe.kv_cache == "int8")
         return replace(parameter, weight=weight)
 
-    takes_scales = recipe.scheme.notes or recipe.kv_cache
+    takes_scales = recipe.scheme.needed_scales or recipe.kv_cache
     return map_parameters(model, with_scales) if takes_scales else model
 
 
@@ -59,7 +67,7 @@ def with_shared_scales(model: Model, recipe: Recipe) -> Model:
         if not isinstance(parameter, Linear) or parameter.role != "projection":
             return parameter
         partner = partners.get(path)
-        if not partner or not recipe.scheme_of(partner).notes:
+        if not partner or not recipe.scheme_of(partner).needed_scales:
             return replace(parameter, weight=_under_one_scale(parameter.weight))
         both = _under_one_scale(concat([parameter.weight, partner.weight]))
         return replace(parameter, weight=both.slice(0, 0, parameter.outputs))
@@ -67,10 +75,10 @@ def with_shared_scales(model: Model, recipe: Recipe) -> Model:
     return map_parameters(model, with_scales)
 
 
-def _without(note: Note, weight: Expr) -> Expr:
+def _without(kind: ScaleKind, weight: Expr) -> Expr:
     def cleared(leaf: Expr) -> Expr:
-        kept = tuple(entry for entry in notes_on(leaf).items() if entry[0] != note)
-        return Noted(bare(leaf), kept) if kept else bare(leaf)
+        kept = tuple(entry for entry in scales_on(leaf).items() if entry[0] != kind)
+        return WithScales(bare(leaf), kept) if kept else bare(leaf)
 
     return map_leaves(weight, cleared)
 
@@ -81,30 +89,34 @@ def _under_one_scale(weight: Expr) -> Expr:
     each = []
     for matrix in matrices(weight):
         own = {TENSOR_SCALE: largest(TENSOR_SCALE, matrix)} if TENSOR_SCALE.is_on(matrix) else {}
-        each.append(noted(matrix, shared | own))
+        each.append(attach_scales(matrix, shared | own))
     return Stacked(tuple(each)) if isinstance(weight, Stacked) else each[0]
 
 
-def _supplied_notes(supplied: dict[str, Any], linear: Linear, recipe: Recipe) -> dict[Note, Expr]:
+def _supplied_notes(
+    supplied: dict[str, Any], linear: Linear, recipe: Recipe
+) -> dict[ScaleKind, Expr]:
     _, _, layer, _, name = linear.path.split(".")
     scales = {}
-    if recipe.scheme_of(linear).notes:
+    if recipe.scheme_of(linear).needed_scales:
         scales[TENSOR_SCALE] = supplied[f"{name}_weights"][int(layer)]
         scales[INPUT_SCALE] = supplied[f"{name}_act"][int(layer)]
     if name == "qkv" and recipe.kv_cache == "fp8" and "qkv_output" in supplied:
         scales[CACHE_SCALE] = 1 / supplied["qkv_output"][int(layer)]
-    return {note: Fill((1, 1), float(scale)) for note, scale in scales.items()}
+    return {kind: Fill((1, 1), float(scale)) for kind, scale in scales.items()}
 
 
 def _check_supplied(supplied: dict[str, Any], model: Model, recipe: Recipe) -> None:
-    if not recipe.scheme.notes:
+    if not recipe.scheme.needed_scales:
         raise InputError("--fp8-scales are static; leave out --activation-scales per-token")
     if model.has_cross_attention:
         raise InputError(
             "--fp8-scales takes only decoder-only models; use --activation-scales per-token instead"
         )
     layers, (least, most) = len(model.decoder.layers), SCALE_RANGE
-    names = {x.path.rpartition(".")[2] for x in projections(model) if recipe.scheme_of(x).notes}
+    names = {
+        x.path.rpartition(".")[2] for x in projections(model) if recipe.scheme_of(x).needed_scales
+    }
     keys = [f"{name}_{side}" for name in sorted(names) for side in ("act", "weights")]
     for key in [*keys, *({"qkv_output"} & supplied.keys())]:
         values = supplied.get(key)

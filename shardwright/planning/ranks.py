@@ -9,28 +9,28 @@ from shardwright.formats.trtllm import folded
 from shardwright.formats.trtllm.forms import form_of
 from shardwright.gpus import Gpu
 from shardwright.options import Options
-from shardwright.planning.blueprint import Blueprint, blueprint_of
 from shardwright.planning.calibration import BlocksCalibration, needs_calibration
 from shardwright.planning.calibration_plans import calibration_of_blocks
+from shardwright.planning.checkpoint import CheckpointPlan, plan_of_checkpoint
 from shardwright.planning.collector import collector_paused
-from shardwright.planning.described import Described
 from shardwright.planning.given_scales import with_given_scales, with_shared_scales
 from shardwright.planning.recipe import settle
+from shardwright.planning.source_model import SourceModel
 from shardwright.quantization import projections
 from shardwright.sources import read_settings
 
 
 @collector_paused()
-def draft_ranks(described: Described, options: Options, gpu: Gpu | None) -> Blueprint:
+def plan_ranks(source_model: SourceModel, options: Options, gpu: Gpu | None) -> CheckpointPlan:
     """`gpu` may be None unless `needs_gpu_for_layout`."""
-    source, blocks = described.source, described.blocks
+    source, blocks = source_model.source, source_model.blocks
     assert blocks
     recipe, supplied = settle(blocks, source.config, options, gpu), supplied_scales(options)
     whole = with_given_scales(blocks, recipe, source, supplied, bool(options.calibration))
     whole = folded(whole, recipe)
     recipe = replace(recipe, excluded=_still_excluded(blocks, whole, recipe))
     whole = with_shared_scales(whole, recipe)
-    calibration = calibration_for(described, whole, recipe, options)
+    calibration = calibration_for(source_model, whole, recipe, options)
     recipe = calibration.recipe if calibration else recipe
 
     def padded(model: Model) -> Model:
@@ -39,8 +39,10 @@ def draft_ranks(described: Described, options: Options, gpu: Gpu | None) -> Blue
     def output(model: Model) -> Output:
         return FORMATS[recipe.format](padded(model), recipe, source)
 
-    blueprint = blueprint_of(described, recipe, output(whole), padded(whole), supplied)
-    return replace(blueprint, calibration=calibration, fitted_output=output)
+    checkpoint_plan = plan_of_checkpoint(
+        source_model, recipe, output(whole), padded(whole), supplied
+    )
+    return replace(checkpoint_plan, calibration=calibration, fitted_output=output)
 
 
 def supplied_scales(options: Options) -> dict[str, Any] | None:
@@ -58,11 +60,11 @@ def _still_excluded(before: Model, after: Model, recipe: Recipe) -> tuple[str, .
 
 
 def calibration_for(
-    described: Described, model: Model, recipe: Recipe, options: Options
+    source_model: SourceModel, model: Model, recipe: Recipe, options: Options
 ) -> BlocksCalibration | None:
     if not needs_calibration(model, recipe, options):
         return None
-    if recipe.scheme.group_size and recipe.scheme.notes:
+    if recipe.scheme.group_size and recipe.scheme.needed_scales:
         # AWQ's search needs whole groups.
         model = model.padded(Split(), recipe.scheme.group_size)
-    return calibration_of_blocks(described, model, recipe, options)
+    return calibration_of_blocks(source_model, model, recipe, options)

@@ -23,7 +23,7 @@ from shardwright.planning.schemes import (
     require_fp8,
 )
 from shardwright.quantization import Scheme, projections
-from shardwright.tensors import FLOAT_DTYPES, FloatDType
+from shardwright.weights import FLOAT_DTYPES, FloatDType
 
 LARGEST_SUGGESTION = 64
 

@@ -21,14 +21,14 @@ from shardwright.formats.trtllm.names import module_name
 from shardwright.gpus import Gpu
 from shardwright.kernels.layouts import Packing
 from shardwright.options import ENGINE_SETTINGS, HOW_TO_RUN, Options
-from shardwright.planning.blueprint import REVISION, Blueprint, fingerprint
+from shardwright.planning.checkpoint import REVISION, CheckpointPlan, fingerprint
 from shardwright.planning.recipe import layouts, require_packed
 from shardwright.planning.schemes import require_fp4, require_fp8
 from shardwright.quantization import Copied, Encoding, Product, TensorSpec
 from shardwright.sources.documents import read_object
 from shardwright.sources.safetensors_files import index_safetensors
 from shardwright.sources.side_files import Copy
-from shardwright.tensors import Array, Expr, Reader, StoredTensor, View
+from shardwright.weights import Array, Expr, Reader, StoredTensor, View
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Repacked(Encoding):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Repacking(Blueprint):
+class Repacking(CheckpointPlan):
     """The new manifest keeps the original source, so that it can still be verified against it."""
 
     earlier: Manifest
@@ -71,7 +71,7 @@ class Repacking(Blueprint):
         )
 
 
-def draft(artifact: Artifact, options: Options, gpu: Gpu | None) -> Blueprint:
+def plan_repacking(artifact: Artifact, options: Options, gpu: Gpu | None) -> CheckpointPlan:
     manifest, stored = artifact.manifest, artifact.manifest.checkpoint
     _refuse_changes(manifest, options)
     recipe = stored.recipe

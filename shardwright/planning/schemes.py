@@ -11,7 +11,7 @@ from shardwright.kernels.layouts import Layout
 from shardwright.options import Options
 from shardwright.quantization import Scheme, projections
 from shardwright.quantization.kept import Kept, is_fp8, is_static_fp8, source_group_size
-from shardwright.tensors.notes import leaves
+from shardwright.weights.attached import leaves
 
 FIRST_SM_WITH_FP8 = 89
 FIRST_SM_WITH_FP4 = 100

@@ -15,10 +15,10 @@ from shardwright.blocks import Layer, Linear
 from shardwright.quantization.encoding import in_model_dtype, kernel_input
 from shardwright.quantization.method import Fitted, Method
 from shardwright.quantization.nearest import Codes
-from shardwright.quantization.statistics import Seen, Statistics
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.notes import Note, matrices
-from shardwright.tensors.scales import INPUT_MULTIPLIERS, group_limits
+from shardwright.quantization.statistics import MatrixStatistics, Statistics
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.attached import ScaleKind, matrices
+from shardwright.weights.scales import INPUT_MULTIPLIERS, group_limits
 
 EXPONENTS = np.linspace(0, 1, 21)
 SAMPLED_ROWS = 256
@@ -31,7 +31,7 @@ class Awq(Method):
     name = "awq"
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
         return INPUT_MULTIPLIERS, group_limits(self.quant.weights.block[1])
 
     def fit(
@@ -44,17 +44,17 @@ class Awq(Method):
                 weight = kernel_input(matrix, read)
                 multipliers.append(search_multipliers(weight, seen, group_size))
                 limits.append(search_limits(weight, seen, group_size, multipliers[-1]))
-            fitted.note(linear, INPUT_MULTIPLIERS, multipliers)
-            fitted.note(linear, group_limits(group_size), limits)
+            fitted.add(linear, INPUT_MULTIPLIERS, multipliers)
+            fitted.add(linear, group_limits(group_size), limits)
         return fitted
 
     def round(self, rows: Expr, read: Reader, dtype: str, out: Array | None = None) -> Codes:
-        multipliers, limits = (note.of(rows).evaluate(read) for note in self.notes)
+        multipliers, limits = (kind.of(rows).evaluate(read) for kind in self.needed_scales)
         weight, group_size = in_model_dtype(rows, read, dtype), self.quant.weights.block[1]
         return Codes(*kernels.quantize_groups(weight, group_size, 1 / multipliers[0], limits, out))
 
 
-def search_multipliers(weight: Array, seen: Seen, group_size: int) -> Array:
+def search_multipliers(weight: Array, seen: MatrixStatistics, group_size: int) -> Array:
     """What each input is multiplied by. Both float16 and bfloat16 hold the numbers exactly."""
     if not seen.tokens or not seen.input_squares.any():
         return np.ones(weight.shape[1], np.float32)
@@ -73,7 +73,9 @@ def search_multipliers(weight: Array, seen: Seen, group_size: int) -> Array:
     return min(map(candidate, EXPONENTS), key=loss)
 
 
-def search_limits(weight: Array, seen: Seen, group_size: int, multipliers: Array) -> Array:
+def search_limits(
+    weight: Array, seen: MatrixStatistics, group_size: int, multipliers: Array
+) -> Array:
     """`[N, groups]`, for the weights once they are divided by `multipliers`."""
     limits, step = [], max(BAND_ELEMENTS // weight.shape[1], 1)
     for start in range(0, len(weight), step):
@@ -100,7 +102,11 @@ def _best(spreads: Array, shifts: Array) -> Array:
 
 
 def _errors(
-    smoothed: Array, seen: Seen, multipliers: Array, group_size: int, limits: Array | None = None
+    smoothed: Array,
+    seen: MatrixStatistics,
+    multipliers: Array,
+    group_size: int,
+    limits: Array | None = None,
 ) -> tuple[Array, Array]:
     """The variance and the mean of what rounding each group adds to its output."""
     integers, scales, _ = kernels.quantize_groups(smoothed, group_size, limits=limits)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from shardwright import kernels
-from shardwright.tensors import DTYPES, Array, Expr, Reader
+from shardwright.weights import DTYPES, Array, Expr, Reader
 
 LEAST_FLOAT16_PEAK = 2**-16
 LEAST_FLOAT16_SCALE = 2**-18

@@ -8,9 +8,9 @@ import numpy as np
 from shardwright import kernels
 from shardwright.quantization.encoding import Encoding, Floor, float16_floor, kernel_input
 from shardwright.quantization.loaded import FP8, LARGEST_CODE
-from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader
-from shardwright.tensors.notes import bare
-from shardwright.tensors.scales import ROW_SCALES, TENSOR_SCALE
+from shardwright.weights import DTYPES, Array, Expr, Quantized, Reader
+from shardwright.weights.attached import bare
+from shardwright.weights.scales import ROW_SCALES, TENSOR_SCALE
 
 LARGEST = LARGEST_CODE[FP8]
 LEAST_FLOAT16_FP8_SCALE = 2**-20
@@ -55,11 +55,11 @@ def round_fp8(
     rows: Expr, read: Reader, shares_scale: bool, out: Array | None = None
 ) -> tuple[Array, Array, "kernels.Error"]:
     """The codes and their scales. A source's codes are kept if their scales stay the same."""
-    note, source = TENSOR_SCALE if shares_scale else ROW_SCALES, bare(rows)
+    kind, source = TENSOR_SCALE if shares_scale else ROW_SCALES, bare(rows)
     out = np.empty(rows.shape, DTYPES[FP8]) if out is None else out
     scales: Array
-    if shares_scale or note.is_on(rows):
-        weight, scales = None, note.of(rows).evaluate(read).astype(np.float32).ravel()
+    if shares_scale or kind.is_on(rows):
+        weight, scales = None, kind.of(rows).evaluate(read).astype(np.float32).ravel()
     else:
         weight = kernel_input(rows, read)
         scales = kernels.row_maxima(weight) / np.float32(LARGEST)

@@ -3,10 +3,10 @@
 from functools import reduce
 
 from shardwright.quantization.method import Method
-from shardwright.tensors import Expr, Quantized
-from shardwright.tensors.derived import Elementwise
-from shardwright.tensors.notes import Note, bare, leaves, notes_on
-from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE, group_scales
+from shardwright.weights import Expr, Quantized
+from shardwright.weights.attached import ScaleKind, bare, leaves, scales_on
+from shardwright.weights.derived import Elementwise
+from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE, group_scales
 
 
 class Kept(Method):
@@ -25,13 +25,13 @@ def is_static_fp8(leaf: Expr) -> bool:
 
 
 def source_group_size(leaf: Expr) -> int | None:
-    sizes = (note.block[1] for note in notes_on(leaf) if note == group_scales(note.block[1]))
+    sizes = (kind.block[1] for kind in scales_on(leaf) if kind == group_scales(kind.block[1]))
     return next(sizes, None)
 
 
-def largest(note: Note, weight: Expr) -> Expr:
-    """The note's largest value among the parts of a weight, each of which has one value."""
-    values = list(dict.fromkeys(note.of(leaf) for leaf in leaves(weight)))
+def largest(kind: ScaleKind, weight: Expr) -> Expr:
+    """The largest scale of that kind among the parts of a weight, each of which has one value."""
+    values = list(dict.fromkeys(kind.of(leaf) for leaf in leaves(weight)))
     while len(values) > 1:
         runs = (values[start : start + 2] for start in range(0, len(values), 2))
         values = [reduce(lambda a, b: Elementwise("maximum", a, b), run) for run in runs]

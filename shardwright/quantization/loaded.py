@@ -6,7 +6,7 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 Code = Literal["int8", "float8_e4m3fn", "float4_e2m1fn"]
 FP8: Code = "float8_e4m3fn"

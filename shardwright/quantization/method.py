@@ -10,18 +10,18 @@ from numpy.typing import ArrayLike
 from shardwright.blocks import Layer, Linear, Norm, parameters
 from shardwright.quantization.nearest import Codes, nearest
 from shardwright.quantization.statistics import Statistics
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.notes import Note, matrices
-from shardwright.tensors.quant import Quant
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.attached import ScaleKind, matrices
+from shardwright.weights.quant import Quant
 
 
 class Fitted(dict[str, Array]):
     """What a method derives from statistics, by a parameter's path and a suffix."""
 
-    def note(self, linear: Linear, note: Note, values: Sequence[ArrayLike]) -> None:
+    def add(self, linear: Linear, kind: ScaleKind, values: Sequence[ArrayLike]) -> None:
         """`values` has an entry for each of the layer's matrices."""
-        shape = note.shape_for(matrices(linear.weight)[0])
-        self[f"{linear.path}.{note.name}"] = np.array(values).reshape(-1, *shape)
+        shape = kind.shape_for(matrices(linear.weight)[0])
+        self[f"{linear.path}.{kind.name}"] = np.array(values).reshape(-1, *shape)
 
 
 def projections(block: object) -> list[Linear]:
@@ -37,7 +37,7 @@ class Method:
     name: ClassVar[str] = "nearest"
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
         """The scales that must be on a weight. Those that the source lacks come from `fit`."""
         return ()
 
@@ -48,7 +48,7 @@ class Method:
     def fit(
         self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
     ) -> Fitted:
-        """The notes for those projections of a layer, and any norms that must change."""
+        """The scales for those projections of a layer, and any norms that must change."""
         return Fitted()
 
     def round(self, rows: Expr, read: Reader, dtype: str, out: Array | None = None) -> Codes:

@@ -11,11 +11,11 @@ import numpy as np
 from shardwright import kernels
 from shardwright.quantization.encoding import in_model_dtype, kernel_input
 from shardwright.quantization.fp8 import round_fp8
-from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader, View
-from shardwright.tensors.coded import Fp4, Fp8Blocks
-from shardwright.tensors.derived import Nibbles
-from shardwright.tensors.notes import bare
-from shardwright.tensors.quant import LARGEST, WHOLE, Grid
+from shardwright.weights import DTYPES, Array, Expr, Quantized, Reader, View
+from shardwright.weights.attached import bare
+from shardwright.weights.coded import Fp4, Fp8Blocks
+from shardwright.weights.derived import Nibbles
+from shardwright.weights.quant import LARGEST, WHOLE, Grid
 
 Arithmetic = Literal["modelopt", "compressed-tensors"]
 PEAK_BAND_ELEMENTS = 1 << 22

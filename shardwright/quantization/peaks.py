@@ -7,10 +7,10 @@ from shardwright.blocks import MLP, Layer, Linear
 from shardwright.quantization.loaded import FP8, LARGEST_CODE, Code
 from shardwright.quantization.method import Fitted, Method
 from shardwright.quantization.statistics import LEAST_PEAK, Statistics
-from shardwright.tensors import Reader
-from shardwright.tensors.notes import Note
-from shardwright.tensors.quant import LARGEST, Grid
-from shardwright.tensors.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights import Reader
+from shardwright.weights.attached import ScaleKind
+from shardwright.weights.quant import LARGEST, Grid
+from shardwright.weights.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
 
 KvCache = Literal["int8", "fp8"]
 CACHE_CODES: dict[KvCache, Code] = {"int8": "int8", "fp8": FP8}
@@ -26,7 +26,7 @@ class Peaks(Method):
     name = "peaks"
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
         return TENSOR_SCALE, INPUT_SCALE
 
     def fit(
@@ -34,21 +34,21 @@ class Peaks(Method):
     ) -> Fitted:
         """The two halves of a gated MLP share a scale, because servers fuse them under one."""
         assert self.quant.inputs
-        fitted, mlp, (of_weights, of_inputs) = Fitted(), layer.mlp, self.notes
+        fitted, mlp, (of_weights, of_inputs) = Fitted(), layer.mlp, self.needed_scales
         peaks = {x.path: [seen.weight_peaks.max() for seen in statistics.of(x)] for x in linears}
-        if isinstance(mlp, MLP) and mlp.gate and {mlp.fc.path, mlp.gate.path} <= peaks.keys():
-            pair = mlp.fc.path, mlp.gate.path
+        pair = [linear.path for linear in mlp.readers] if isinstance(mlp, MLP) else []
+        if len(pair) == 2 and set(pair) <= peaks.keys():
             peaks |= dict.fromkeys(pair, max(peaks[path] for path in pair))
         for linear in linears:
             scales = [static_scale([peak], self.quant.weights) for peak in peaks[linear.path]]
-            fitted.note(linear, of_weights, scales)
+            fitted.add(linear, of_weights, scales)
             scale = static_scale((s.input_peak for s in statistics.of(linear)), self.quant.inputs)
-            fitted.note(linear, of_inputs, [scale] * len(scales))
+            fitted.add(linear, of_inputs, [scale] * len(scales))
         return fitted
 
 
 def fit_cache(kind: KvCache, qkv: Linear, statistics: Statistics) -> Fitted:
     """A quantised cache goes with any scheme. A layer's keys and values share one scale."""
     fitted = Fitted()
-    fitted.note(qkv, CACHE_SCALE, [statistics.cache_peak(qkv) / LARGEST_CODE[CACHE_CODES[kind]]])
+    fitted.add(qkv, CACHE_SCALE, [statistics.cache_peak(qkv) / LARGEST_CODE[CACHE_CODES[kind]]])
     return fitted

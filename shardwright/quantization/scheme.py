@@ -16,9 +16,9 @@ from shardwright.quantization.peaks import Peaks
 from shardwright.quantization.search import Search
 from shardwright.quantization.smoothquant import SmoothQuant
 from shardwright.quantization.statistics import Statistics
-from shardwright.tensors import Reader
-from shardwright.tensors.notes import Note
-from shardwright.tensors.quant import (
+from shardwright.weights import Reader
+from shardwright.weights.attached import ScaleKind
+from shardwright.weights.quant import (
     FP8_BLOCK,
     FP8_DYNAMIC,
     FP8_STATIC,
@@ -111,8 +111,8 @@ class Scheme:
         return quant
 
     @property
-    def notes(self) -> tuple[Note, ...]:
-        return method.notes if (method := self.quantizer) else ()
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
+        return method.needed_scales if (method := self.quantizer) else ()
 
     def folds(self, layer: Layer) -> Iterator[tuple[Norm, tuple[Linear, ...]]]:
         yield from method.folds(layer) if (method := self.quantizer) else ()

@@ -4,11 +4,11 @@ from shardwright import kernels
 from shardwright.quantization.encoding import kernel_input
 from shardwright.quantization.nearest import Codes
 from shardwright.quantization.peaks import Peaks
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.notes import WHOLE, Note
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.attached import WHOLE, ScaleKind
 
-GLOBAL_SCALE = Note("global_scale", (WHOLE, WHOLE))
-INPUT_GLOBAL_SCALE = Note("input_global_scale", (WHOLE, WHOLE))
+GLOBAL_SCALE = ScaleKind("global_scale", (WHOLE, WHOLE))
+INPUT_GLOBAL_SCALE = ScaleKind("input_global_scale", (WHOLE, WHOLE))
 """Both multiply the blocks' scales. An FP8 source's scales cannot stand in for them."""
 
 
@@ -16,7 +16,7 @@ class Search(Peaks):
     name = "search"
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
         return GLOBAL_SCALE, INPUT_GLOBAL_SCALE
 
     def round(self, rows: Expr, read: Reader, dtype: str, out: Array | None = None) -> Codes:

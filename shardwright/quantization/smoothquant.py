@@ -11,11 +11,11 @@ from shardwright.quantization.encoding import kernel_input
 from shardwright.quantization.method import Fitted, Method
 from shardwright.quantization.nearest import Codes
 from shardwright.quantization.peaks import static_scale
-from shardwright.quantization.statistics import Seen, Statistics
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.notes import Note, matrices
-from shardwright.tensors.quant import LARGEST, WHOLE
-from shardwright.tensors.scales import (
+from shardwright.quantization.statistics import MatrixStatistics, Statistics
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.attached import ScaleKind, matrices
+from shardwright.weights.quant import LARGEST, WHOLE
+from shardwright.weights.scales import (
     ACCUMULATOR_SCALES,
     OUTPUT_SCALE,
     ROW_SCALES,
@@ -35,7 +35,7 @@ class SmoothQuant(Method):
     name = "smoothquant"
 
     @property
-    def notes(self) -> tuple[Note, ...]:
+    def needed_scales(self) -> tuple[ScaleKind, ...]:
         static = (TO_INT, ACCUMULATOR_SCALES, OUTPUT_SCALE) if self.quant.is_static else ()
         return SMOOTHER, ROW_SCALES, *static
 
@@ -43,7 +43,7 @@ class SmoothQuant(Method):
         """A router reads the norm's output too, so experts divide their own inputs."""
         yield layer.attention_norm, (layer.attention.qkv,)
         if isinstance(mlp := layer.mlp, MLP):
-            yield layer.mlp_norm, (mlp.fc, mlp.gate) if mlp.gate else (mlp.fc,)
+            yield layer.mlp_norm, mlp.readers
 
     def fit(
         self, layer: Layer, linears: Sequence[Linear], statistics: Statistics, read: Reader
@@ -74,14 +74,14 @@ class SmoothQuant(Method):
                 row_scales(kernel_input(matrix, read), smoother, runs)
                 for matrix, smoother in zip(matrices(linear.weight), own, strict=True)
             ]
-            fitted.note(linear, SMOOTHER, own)
-            fitted.note(linear, ROW_SCALES, scales)
+            fitted.add(linear, SMOOTHER, own)
+            fitted.add(linear, ROW_SCALES, scales)
             if self.quant.is_static:
                 self._fit_static(fitted, linear, experts, own, scales)
         return fitted
 
     def round(self, rows: Expr, read: Reader, dtype: str, out: Array | None = None) -> Codes:
-        scales, smoother = (note.of(rows).evaluate(read).ravel() for note in (ROW_SCALES, SMOOTHER))
+        scales, smoother = (kind.of(rows).evaluate(read).ravel() for kind in (ROW_SCALES, SMOOTHER))
         values, error = kernels.round_to_int8(kernel_input(rows, read), scales, smoother, out)
         return Codes(values, scales, error)
 
@@ -89,7 +89,7 @@ class SmoothQuant(Method):
         self,
         fitted: Fitted,
         linear: Linear,
-        experts: list[Seen],
+        experts: list[MatrixStatistics],
         smoothers: list[Array],
         scales: list[Array],
     ) -> None:
@@ -99,13 +99,13 @@ class SmoothQuant(Method):
         smoothed = (seen.input_peaks / s for seen, s in zip(experts, smoothers, strict=True))
         inputs = [static_scale([float(peaks.max())], grid) for peaks in smoothed]
         outputs = [static_scale([seen.output_peak.item()], grid) for seen in experts]
-        fitted.note(linear, TO_INT, [1 / scale for scale in inputs])
-        fitted.note(linear, OUTPUT_SCALE, outputs)
+        fitted.add(linear, TO_INT, [1 / scale for scale in inputs])
+        fitted.add(linear, OUTPUT_SCALE, outputs)
         sums = [w * (x / y) for w, x, y in zip(scales, inputs, outputs, strict=True)]
-        fitted.note(linear, ACCUMULATOR_SCALES, sums)
+        fitted.add(linear, ACCUMULATOR_SCALES, sums)
 
 
-def shared_smoother(readers: Sequence[Seen], alpha: float) -> Array:
+def shared_smoother(readers: Sequence[MatrixStatistics], alpha: float) -> Array:
     """What each input is divided by, given the statistics of the matrices that read it."""
     inputs = readers[0].input_peaks
     weights = np.max([seen.weight_peaks for seen in readers], axis=0)
@@ -114,7 +114,7 @@ def shared_smoother(readers: Sequence[Seen], alpha: float) -> Array:
     return (inputs**alpha / weights ** (1 - alpha)).clip(*SMOOTHER_RANGE)
 
 
-def per_tensor_smoother(weight: Array, seen: Seen, alpha: float) -> Array:
+def per_tensor_smoother(weight: Array, seen: MatrixStatistics, alpha: float) -> Array:
     """All ones where, under one scale for the matrix, moving outliers into it would do harm."""
     smoother = shared_smoother([seen], alpha)
     return min(smoother, np.ones_like(smoother), key=lambda s: _output_noise(weight, seen, s))
@@ -128,7 +128,7 @@ def row_scales(weight: Array, smoother: Array, cuts: Sequence[int] | None = None
     return peaks / np.float32(LARGEST["int8"])
 
 
-def _output_noise(weight: Array, seen: Seen, smoother: Array) -> float:
+def _output_noise(weight: Array, seen: MatrixStatistics, smoother: Array) -> float:
     """A number in proportion to the outputs' squared error, with one scale for each side."""
     input_step = (seen.input_peaks / smoother).max()
     weight_step = (seen.weight_peaks * smoother).max()

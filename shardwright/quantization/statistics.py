@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from shardwright.blocks import Linear
-from shardwright.tensors import Array, Expr, Quantized, Reader, Scaled, StoredTensor
-from shardwright.tensors.expressions import Concat
-from shardwright.tensors.notes import bare, matrices
+from shardwright.weights import Array, Expr, Quantized, Reader, Scaled, StoredTensor
+from shardwright.weights.attached import bare, matrices
+from shardwright.weights.expressions import Concat
 
 LEAST_EXPERT_TOKENS = 16
 """Fewer say too little of an expert's single inputs to rescale them."""
@@ -88,7 +88,7 @@ def column_peaks(matrix: Expr, read: Reader) -> Array:
 
 
 @dataclass(frozen=True)
-class Seen(Activations):
+class MatrixStatistics(Activations):
     """With the largest weight that each input meets."""
 
     weight_peaks: Array
@@ -110,13 +110,13 @@ class Statistics:
     ) -> None:
         self._measured, self._names_of, self._key_factor = measured, names_of, key_factor
         self._read = read
-        self._known: dict[str, list[Seen]] = {}
+        self._known: dict[str, list[MatrixStatistics]] = {}
 
-    def of(self, linear: Linear) -> list[Seen]:
+    def of(self, linear: Linear) -> list[MatrixStatistics]:
         """For each of its matrices. A rare expert is taken to see the layer's peak on any input."""
         if linear.path not in self._known:
             self._known[linear.path] = [
-                Seen(**vars(own), weight_peaks=column_peaks(matrix, self._read))
+                MatrixStatistics(**vars(own), weight_peaks=column_peaks(matrix, self._read))
                 for matrix, own in zip(matrices(linear.weight), self._each(linear), strict=True)
             ]
         return self._known[linear.path]

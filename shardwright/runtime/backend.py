@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shardwright.artifact import Limits
 from shardwright.blocks import LongRope, Stack
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 Tensors = dict[str, Array]
 """By their names in a graph. Floats are float32, and a rank takes the inputs that it declares."""

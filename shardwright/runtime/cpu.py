@@ -13,7 +13,7 @@ from shardwright.blocks import Stack
 from shardwright.graph import Emitter, Graph, joined_model, rank_graph
 from shardwright.graph.export import rank_prefix
 from shardwright.runtime.backend import Backend, Tensors, rope_threshold, through_stages
-from shardwright.tensors import DTYPES, Array
+from shardwright.weights import DTYPES, Array
 
 ERRORS_ONLY = 3
 

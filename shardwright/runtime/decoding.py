@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from shardwright.errors import JobError
 from shardwright.options import Count
 from shardwright.runtime.sequences import Sequences
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class Sampling(BaseModel):

@@ -11,7 +11,7 @@ import torch
 from shardwright.artifact import EngineSpec
 from shardwright.errors import InputError, JobError
 from shardwright.runtime.backend import Tensors
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
 DTYPES = {

@@ -10,7 +10,7 @@ from shardwright.artifact import Artifact, Limits
 from shardwright.errors import InputError
 from shardwright.forward.opening import folder_network
 from shardwright.runtime.backend import Backend, Tensors
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class FolderBackend(Backend):

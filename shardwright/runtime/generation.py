@@ -12,7 +12,7 @@ from shardwright.options import Count
 from shardwright.runtime.decoding import Sampling, decode
 from shardwright.runtime.inputs import token_rows
 from shardwright.runtime.tokenizer import Tokenizer
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 if TYPE_CHECKING:
     from shardwright.runtime.model import LoadedModel

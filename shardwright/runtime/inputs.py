@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.errors import InputError
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 NO_TOKEN = -1
 

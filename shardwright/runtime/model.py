@@ -15,7 +15,7 @@ from shardwright.runtime.generation import Generation, Request
 from shardwright.runtime.inputs import float_array, padded, require_at_most, token_rows
 from shardwright.runtime.sequences import Sequences
 from shardwright.runtime.tokenizer import Tokenizer
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class LoadedModel:

@@ -11,7 +11,7 @@ from shardwright.blocks import Stack
 from shardwright.graph import Emitter, Graph, embedding_graph, ending_graph, layer_graph
 from shardwright.runtime.backend import Tensors
 from shardwright.runtime.cpu import Stage, main_result, stage_emitters
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 @dataclass(frozen=True)

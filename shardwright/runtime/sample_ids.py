@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.errors import InputError
 from shardwright.runtime.tokenizer import Tokenizer
 from shardwright.sources.samples import LEAST_TOKENS, Sample, without_padding
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 PIECE = re.compile(r".{1,32768}\Z|.{16384,32767}\S(?=\s)|.{32768}", re.DOTALL)
 """The tokenizer takes over 100 bytes for each character, so a long text is cut between words."""

@@ -7,7 +7,7 @@ import numpy as np
 from shardwright.errors import InputError
 from shardwright.runtime.backend import Backend, Tensors
 from shardwright.runtime.inputs import padded, require_at_most, require_equal_lengths, token_rows
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 
 class Sequences:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwright.storage.store import File
-from shardwright.tensors import DTYPES, Array, Reader, StoredTensor
-from shardwright.tensors.view import row_major_strides
+from shardwright.weights import DTYPES, Array, Reader, StoredTensor
+from shardwright.weights.view import row_major_strides
 
 BAND_BYTES = 2 << 20
 """How much is put together at a time."""

@@ -18,7 +18,7 @@ from shardwright.sources.state_dicts import choose_state_dict
 from shardwright.sources.stream import Allowance, Stream
 from shardwright.sources.torch_files import index_embedded_tensor
 from shardwright.storage.store import File
-from shardwright.tensors import StoredTensor
+from shardwright.weights import StoredTensor
 
 METADATA = ".metadata"
 ACCELERATE_METADATA = f"pytorch_model_fsdp_0/{METADATA}"

@@ -11,8 +11,8 @@ from shardwright.sources.fastertransformer_config import MODEL_TYPE, Settings, r
 from shardwright.sources.folder import Folder
 from shardwright.sources.reading import LFS_POINTER_BYTES, in_parallel, refuse_lfs_pointer, shown
 from shardwright.storage.store import File, Store
-from shardwright.tensors.dtypes import DTYPES
-from shardwright.tensors.view import StoredTensor, row_major_strides
+from shardwright.weights.dtypes import DTYPES
+from shardwright.weights.view import StoredTensor, row_major_strides
 
 MOST_RANKS_SOUGHT = 64
 ARRAY_FILE = re.compile(r"model\..+\.bin")

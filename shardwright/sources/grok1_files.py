@@ -13,8 +13,8 @@ from shardwright.sources.reading import in_parallel, refuse_lfs_pointer, shown
 from shardwright.sources.shapes import is_count, is_shape
 from shardwright.sources.stream import Allowance, Stream
 from shardwright.storage.store import File, Store
-from shardwright.tensors.dtypes import DTYPES
-from shardwright.tensors.view import StoredTensor, row_major_strides
+from shardwright.weights.dtypes import DTYPES
+from shardwright.weights.view import StoredTensor, row_major_strides
 
 SUBFOLDERS = ("ckpt-0", "checkpoints/ckpt-0")
 FILE_NAME = re.compile(r"(.*/)?tensor[0-9]{5}_000")

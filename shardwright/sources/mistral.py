@@ -10,7 +10,7 @@ from shardwright.sources.ignoring import Ignoring
 from shardwright.sources.reading import shown
 from shardwright.sources.settings import merged
 from shardwright.sources.shapes import is_count
-from shardwright.tensors import StoredTensor
+from shardwright.weights import StoredTensor
 
 PARAMS = "params.json"
 SETTINGS = {

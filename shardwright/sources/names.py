@@ -6,7 +6,7 @@ from shardwright.errors import InputError
 from shardwright.sources import limits
 from shardwright.sources.ignoring import Ignoring
 from shardwright.sources.reading import shown
-from shardwright.tensors import StoredTensor
+from shardwright.weights import StoredTensor
 
 WRAPPERS = {
     "_orig_mod",  # torch.compile

@@ -37,7 +37,7 @@ from shardwright.sources.tokenizer import GENERATION_CONFIG
 from shardwright.sources.torch_files import index_torch
 from shardwright.storage import open_store
 from shardwright.storage.store import File, Location
-from shardwright.tensors import StoredTensor
+from shardwright.weights import StoredTensor
 
 UNREAD_SUFFIXES = (".gguf", ".h5", ".msgpack", ".nemo", ".onnx", ".tflite", ".tar", ".gz", ".zip")
 PEFT_ROOT = "base_model.model."

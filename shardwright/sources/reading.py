@@ -11,7 +11,7 @@ from shardwright.errors import InputError
 from shardwright.sources.assembly import Assembly
 from shardwright.storage import open_store, read_ranges
 from shardwright.storage.store import File, Store
-from shardwright.tensors import DTYPES, Array, View
+from shardwright.weights import DTYPES, Array, View
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -16,8 +16,8 @@ from shardwright.sources.reading import (
 )
 from shardwright.sources.shapes import are_counts, is_shape
 from shardwright.storage.store import File, Store
-from shardwright.tensors.dtypes import DTYPES, SAFETENSORS_CODES
-from shardwright.tensors.view import StoredTensor, row_major_strides
+from shardwright.weights.dtypes import DTYPES, SAFETENSORS_CODES
+from shardwright.weights.view import StoredTensor, row_major_strides
 
 LENGTH_BYTES = 8
 DTYPE_NAMES = {code: name for name, code in SAFETENSORS_CODES.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwright.errors import InputError
 from shardwright.sources.reading import shown
-from shardwright.tensors import FLOAT_DTYPES, StoredTensor
+from shardwright.weights import FLOAT_DTYPES, StoredTensor
 
 Settings = dict[str, Any]
 

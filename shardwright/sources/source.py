@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shardwright.storage.store import File, Location
-from shardwright.tensors import Expr, StoredTensor
+from shardwright.weights import Expr, StoredTensor
 
 Container = Literal["safetensors", "torch", "distributed", "grok1", "fastertransformer"]
 

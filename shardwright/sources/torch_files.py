@@ -30,7 +30,7 @@ from shardwright.sources.torch_tensors import (
     windows_of,
 )
 from shardwright.storage.store import File, Store
-from shardwright.tensors import DTYPES, StoredTensor
+from shardwright.weights import DTYPES, StoredTensor
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 ZIP_LOCAL_HEADER = struct.Struct("<4s22xHH")

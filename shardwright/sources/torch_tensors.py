@@ -11,7 +11,7 @@ from shardwright.sources.reading import shown
 from shardwright.sources.shapes import are_counts, is_count, is_shape
 from shardwright.sources.state_dicts import choose_state_dict
 from shardwright.storage.store import File
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 
 STORAGE_DTYPES = {
     "torch.DoubleStorage": "float64",

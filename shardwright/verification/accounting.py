@@ -9,11 +9,11 @@ import numpy as np
 from shardwright.artifact.verification import TensorError
 from shardwright.formats.hf.checkpoint import in_rows
 from shardwright.sources import read_array
-from shardwright.tensors import Array, Expr, View
-from shardwright.tensors.notes import matrices
-from shardwright.tensors.weight import Weight
 from shardwright.verification.measures import LEAST_PEAK, UNBOUNDED, row_errors
 from shardwright.verification.stored import tensor_error
+from shardwright.weights import Array, Expr, View
+from shardwright.weights.attached import matrices
+from shardwright.weights.weight import Weight
 
 BAND_ELEMENTS = 1 << 22
 

@@ -16,7 +16,6 @@ from shardwright.graph import Emitter, Graph, embedding_graph, ending_graph, lay
 from shardwright.runtime import Pieces
 from shardwright.runtime.backend import Tensors
 from shardwright.runtime.pieces import Piece
-from shardwright.tensors import Array
 from shardwright.verification.folder import compare_folder
 from shardwright.verification.gate import Gate
 from shardwright.verification.measures import agreement, centred, token_errors, worst_token
@@ -28,6 +27,7 @@ from shardwright.verification.references.walk import expected_outputs
 from shardwright.verification.stored import StoredValues
 from shardwright.verification.unconverted import TensorCache, Unconverted
 from shardwright.verification.watched import watched_piece
+from shardwright.weights import Array
 
 
 @dataclass

@@ -13,7 +13,6 @@ from shardwright.artifact.verification import PieceErrors
 from shardwright.forward.network import Pass, states_of
 from shardwright.forward.opening import folder_network, source_network
 from shardwright.forward.transformers_network import TransformersNetwork
-from shardwright.tensors import Array
 from shardwright.verification.accounting import Accounts
 from shardwright.verification.gate import Gate
 from shardwright.verification.measures import agreement, centred, token_errors, worst_token
@@ -23,6 +22,7 @@ from shardwright.verification.ranges import Peaks
 from shardwright.verification.references import reference_network
 from shardwright.verification.references.dequantized import dequantized
 from shardwright.verification.references.walk import network_inputs
+from shardwright.weights import Array
 
 
 def compare_folder(

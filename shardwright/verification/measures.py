@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 UNBOUNDED = 1e9
 """Stands for NaN and infinity, which JSON lacks and which no comparison would flag."""

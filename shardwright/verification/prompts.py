@@ -14,7 +14,7 @@ from shardwright.errors import InputError
 from shardwright.runtime import Tokenizer
 from shardwright.runtime.backend import rope_threshold
 from shardwright.runtime.sample_ids import batched
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 Item = TypeVar("Item")
 

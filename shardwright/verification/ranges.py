@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from shardwright.artifact.verification import Peak
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 
 
 class Peaks:

@@ -12,9 +12,9 @@ from shardwright.formats.trtllm import RankWeights
 from shardwright.formats.trtllm.forms import has_bias_elsewhere
 from shardwright.quantization import LoadedWeight
 from shardwright.quantization.loaded import FP4, LARGEST_CODE, LEAST_NORMAL_FP8
-from shardwright.tensors import Array, Expr, Fill, Reader
 from shardwright.verification.measures import LEAST_PEAK, row_errors, stored_error
 from shardwright.verification.unconverted import SourceWeights, Unconverted
+from shardwright.weights import Array, Expr, Fill, Reader
 
 BLOCK_ELEMENTS = 1 << 20
 
@@ -100,7 +100,7 @@ def _fused_cuts(shard: Stack) -> dict[str, list[int]]:
             heads = attention.heads, attention.heads + attention.kv_heads
             cuts[attention.qkv.path] = [count * attention.head_size for count in heads]
         if layer.mlp.kind == "experts" or layer.mlp.gating == "fused":
-            cuts[layer.mlp.fc.path] = [layer.mlp.width]
+            cuts[layer.mlp.readers[0].path] = [layer.mlp.width]
     return cuts
 
 

@@ -10,7 +10,7 @@ from shardwright.formats import Recipe
 from shardwright.formats.trtllm import RankWeights
 from shardwright.quantization import LoadedWeight, Scheme
 from shardwright.sources import read_array
-from shardwright.tensors import Array, Expr, Reader, Stacked, StoredTensor, View
+from shardwright.weights import Array, Expr, Reader, Stacked, StoredTensor, View
 
 
 class TensorCache:

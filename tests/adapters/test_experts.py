@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from shardwright.errors import InputError
 from tests.adapters.support import adapted, assert_equals, change_settings, change_tensors, merged
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -67,7 +67,7 @@ def test_square_experts_are_told_by_the_release(tmp_path):
     assert_equals(source, lora, tmp_path / "old")
     change_settings(lora, peft_version=None)
     with pytest.raises(InputError, match="peft_version"):
-        blueprint_of(base.folder, lora=lora)
+        plan_of_checkpoint(base.folder, lora=lora)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "mixtral-fused"])

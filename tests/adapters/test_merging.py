@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.adapters.support import adapted, assert_equals, merged
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.tiny import VOCAB
 from tests.verification.support import verification_of
 
@@ -125,9 +125,13 @@ def test_the_adapter_is_part_of_the_id_and_the_manifest(tmp_path):
     assert manifest.adapter.url == str(lora)
     names = [file.name for file in manifest.adapter.files if not file.side_file]
     assert names == ["adapter_config.json", "adapter_model.safetensors"]
-    assert blueprint_of(folder, lora=lora).id == manifest.checkpoint.id != blueprint_of(folder).id
+    assert (
+        plan_of_checkpoint(folder, lora=lora).id
+        == manifest.checkpoint.id
+        != plan_of_checkpoint(folder).id
+    )
     adapted("llama", lora, target_modules=["q_proj"], lora_alpha=33)
-    assert blueprint_of(folder, lora=lora).id != manifest.checkpoint.id
+    assert plan_of_checkpoint(folder, lora=lora).id != manifest.checkpoint.id
 
 
 def test_the_adapters_tokenizer_replaces_the_sources(tmp_path):
@@ -136,7 +140,7 @@ def test_the_adapters_tokenizer_replaces_the_sources(tmp_path):
     (source / "tokenizer.json").write_text("{}")
 
     def folder_of_tokenizer(**options):
-        copies = blueprint_of(source, lora=lora, **options).copies
+        copies = plan_of_checkpoint(source, lora=lora, **options).copies
         return next(copy.location.url for copy in copies if copy.name == "tokenizer.json")
 
     assert folder_of_tokenizer() == str(source)

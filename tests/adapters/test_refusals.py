@@ -14,7 +14,7 @@ from shardwright.errors import InputError
 from shardwright.sources import limits
 from tests.adapters.support import adapted, change_settings, change_tensors
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
 
@@ -33,7 +33,7 @@ def lora(saved, tmp_path):
 
 def refusal(lora, name="llama"):
     with pytest.raises(InputError, match="--lora") as caught:
-        blueprint_of(tiny_source(name).folder, lora=lora)
+        plan_of_checkpoint(tiny_source(name).folder, lora=lora)
     return str(caught.value)
 
 

@@ -7,7 +7,7 @@ import pytest
 from shardwright import models
 from shardwright.sources import open_adapter, open_source, read_array
 from shardwright.storage import locate
-from shardwright.tensors import adapted as operations
+from shardwright.weights import adapted as operations
 from tests.adapters.support import adapted, assert_equals, change_settings, change_tensors, merged
 from tests.hf.consumer import their_logits
 from tests.support.local import convert_locally

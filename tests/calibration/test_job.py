@@ -10,13 +10,14 @@ from safetensors.numpy import load_file
 
 import shardwright
 from shardwright.actors.calibrator import MeasuringActor
-from shardwright.calibration.stored import Shelf
-from shardwright.jobs import calibrating, pool
-from shardwright.planning import schedule
+from shardwright.calibration.stored import CalibrationStore
+from shardwright.jobs.steps import calibrating
+from shardwright.jobs.workers import pool
 from shardwright.storage import locate, open_destination
+from shardwright.transfer.schedule import schedule
 from tests.quantization.support import options_of, relative_error, write_ids
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, calibrated_locally
+from tests.support.local import calibrated_locally, plan_of_checkpoint
 from tests.support.tiny import VOCAB, token_ids
 
 
@@ -56,7 +57,9 @@ def test_two_actors_measure_what_one_does(tmp_path, ray_cluster, monkeypatch):
     source = tiny_source("mixtral").folder
     text = write_ids(tmp_path / "ids.jsonl", token_ids(batch=64, length=64))
     options = {"format": "hf", "quant": "fp8", "calibration": text}
-    calibrated_locally(open_destination(locate(tmp_path / "one")), blueprint_of(source, **options))
+    calibrated_locally(
+        open_destination(locate(tmp_path / "one")), plan_of_checkpoint(source, **options)
+    )
     monkeypatch.setattr(calibrating, "BATCHES_WORTH_AN_ACTOR", 1)
     monkeypatch.setattr(calibrating, "_threads", lambda: 1)
     shardwright.build(source, tmp_path / "two", address=ray_cluster.address, verify=True, **options)
@@ -72,14 +75,18 @@ def test_two_actors_measure_what_one_does(tmp_path, ray_cluster, monkeypatch):
 
 def test_a_share_resumes_at_its_first_missing_layer(tmp_path):
     text = write_ids(tmp_path / "ids.jsonl")
-    planned = blueprint_of(tiny_source("llama").folder, quant="fp8", calibration=text).calibration
-    shelf = Shelf(open_destination(locate(tmp_path / "dest")).location, planned, shares=2)
-    actor = MeasuringActor(shelf, [token_ids(seed=n).numpy() for n in range(2)], "cpu")
+    planned = plan_of_checkpoint(
+        tiny_source("llama").folder, quant="fp8", calibration=text
+    ).calibration
+    calibration_store = CalibrationStore(
+        open_destination(locate(tmp_path / "dest")).location, planned, shares=2
+    )
+    actor = MeasuringActor(calibration_store, [token_ids(seed=n).numpy() for n in range(2)], "cpu")
     actor.measure(1)
     first, _, last = sorted((tmp_path / "dest").rglob("*2of2*"))
     written, content = first.stat().st_mtime_ns, last.read_bytes()
     last.unlink()
-    assert [shelf.unmeasured_layers(share) for share in (0, 1)] == [[0, 1, 2], [2]]
+    assert [calibration_store.unmeasured_layers(share) for share in (0, 1)] == [[0, 1, 2], [2]]
     actor.measure(1)
     assert (first.stat().st_mtime_ns, last.read_bytes()) == (written, content)
 
@@ -88,9 +95,9 @@ def test_a_share_resumes_at_its_first_missing_layer(tmp_path):
 def test_conversion_reads_each_weight_once(tmp_path, scheme):
     source = tiny_source("llama").folder
     options = options_of(scheme, write_ids(tmp_path / "ids.jsonl"))
-    planned = blueprint_of(source, tp=2, **options)
-    blueprint = calibrated_locally(open_destination(locate(tmp_path / "dest")), planned)
-    work = schedule(blueprint.output.tensor_files, 0, unit_bytes=100_000)
+    planned = plan_of_checkpoint(source, tp=2, **options)
+    checkpoint_plan = calibrated_locally(open_destination(locate(tmp_path / "dest")), planned)
+    work = schedule(checkpoint_plan.output.tensor_files, 0, unit_bytes=100_000)
     reads = [read for unit in work.units for read in unit.reads]
     of_source = sum(r.stop - r.start for r in reads if r.file.name == "model.safetensors")
     assert len(work.units) > 10

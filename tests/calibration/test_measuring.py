@@ -22,7 +22,7 @@ from tests.adapters.support import adapted
 from tests.hf.consumer import convert, stored
 from tests.quantization.support import CALIBRATION_IDS, rank_tensors, write_ids
 from tests.support.families import VARIANTS, tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.modern import MODERN, modern_source
 from tests.support.taps import tapped_layer
 from tests.support.tiny import VOCAB, token_ids
@@ -33,7 +33,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def calibration_of(folder, text, **options):
-    return blueprint_of(folder, kv_cache="int8", calibration=text, **options).calibration
+    return plan_of_checkpoint(folder, kv_cache="int8", calibration=text, **options).calibration
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def test_a_folder_takes_supplied_scales_and_shares_them_in_fused_groups(tmp_path
         assert found == pytest.approx([0.01 * n, 0.1 * n])
     file.write_text(json.dumps(scales | {"proj_act": [1, 0, 1]}))
     with pytest.raises(InputError, match=r"proj_act is .* a positive number"):
-        blueprint_of(tiny_source("llama").folder, format="hf", quant="fp8", fp8_scales=file)
+        plan_of_checkpoint(tiny_source("llama").folder, format="hf", quant="fp8", fp8_scales=file)
 
 
 def test_memory_does_not_grow_with_the_experts(tmp_path, text):

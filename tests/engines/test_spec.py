@@ -16,13 +16,13 @@ from shardwright.gpus import parse_gpu
 from shardwright.options import Options, checked
 from tests.quantization.support import write_ids
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 
 def spec_of(gpu="L40S", source=None, **options):
-    blueprint = blueprint_of(source or tiny_source("gpt2").folder, gpu, **options)
+    checkpoint_plan = plan_of_checkpoint(source or tiny_source("gpt2").folder, gpu, **options)
     return engine_spec(
-        checked(Options, options), parse_gpu(gpu), blueprint.blocks, blueprint.recipe
+        checked(Options, options), parse_gpu(gpu), checkpoint_plan.blocks, checkpoint_plan.recipe
     )
 
 
@@ -109,9 +109,9 @@ def test_what_trtllm_would_fail_on_later_is_refused(name, changes, options, mess
     source = write_source(name, tmp_path, **changes) if changes else tiny_source(name)
     if options.get("quant") == "fp8":
         options = options | {"calibration": write_ids(tmp_path / "ids.jsonl")}
-    assert blueprint_of(source.folder, builder="none", **options).output.tensor_files
+    assert plan_of_checkpoint(source.folder, builder="none", **options).output.tensor_files
     with pytest.raises(InputError, match=f"the trtllm builder .*{message}"):
-        blueprint_of(source.folder, builder="trtllm", **options)
+        plan_of_checkpoint(source.folder, builder="trtllm", **options)
 
 
 def test_the_installed_rtx_passes_the_check():

@@ -47,8 +47,8 @@ def edited(name, folder, config=None, tensors=None):
     return folder
 
 
-def config_of(blueprint, folder=""):
-    return json.loads(blueprint.output.documents[f"{folder}config.json"])
+def config_of(checkpoint_plan, folder=""):
+    return json.loads(checkpoint_plan.output.documents[f"{folder}config.json"])
 
 
 def label(value):

@@ -19,11 +19,11 @@ from shardwright.blocks import Branch, Experts, Layer, Linear
 from shardwright.blocks.record import RECORDS
 from shardwright.models.families import FAMILIES
 from shardwright.models.llama import Llama
-from shardwright.tensors import Fill
+from shardwright.weights import Fill
 from tests.families.checks import EXACT, assert_converts_like, assert_parity, config_of
 from tests.hf.consumer import convert, distance, our_logits, stored
 from tests.support.families import HIDDEN, TinySource, llama_kin, tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.tiny import VOCAB, saved
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
@@ -48,7 +48,7 @@ def test_a_row_is_enough_for_a_quantised_folder(tmp_path, monkeypatch):
     config = transformers.OPTConfig(vocab_size=VOCAB, max_position_embeddings=64, **sizes)
     source = TinySource("opt", tmp_path / "in", saved(config, tmp_path / "in"))
     with pytest.raises(InputError, match="usual names"):
-        blueprint_of(source.folder, format="hf")
+        plan_of_checkpoint(source.folder, format="hf")
     add_row(ROW, monkeypatch)
     artifact, folder = convert(source.folder, tmp_path / "out", quant="int8")
     assert sum(name.endswith(".weight_packed") for name in stored(folder)) == 2 * 6
@@ -63,10 +63,13 @@ def test_a_row_and_a_file_are_enough_for_rank_files(rotates, tmp_path, monkeypat
     model = llama_kin("smollm3", folder, head_dim=64, no_rope_layers=rotates)
     assert_converts_like(TinySource("smollm3", folder, model), folder, tmp_path / "out", tp=2, pp=2)
     if all(rotates):
-        assert config_of(blueprint_of(folder, builder="none"))["architecture"] == "LlamaForCausalLM"
+        assert (
+            config_of(plan_of_checkpoint(folder, builder="none"))["architecture"]
+            == "LlamaForCausalLM"
+        )
     else:
         with pytest.raises(InputError, match=r"layer 1 has another.*--builder rtx"):
-            blueprint_of(folder, builder="none")
+            plan_of_checkpoint(folder, builder="none")
 
 
 @pytest.fixture
@@ -114,7 +117,7 @@ def test_a_file_is_enough_for_a_block_that_only_one_layer_has(bottleneck, tmp_pa
     config = json.loads((folder / "config.json").read_text())
     assert config["architecture"].startswith("NotLoadableAs")
     with pytest.raises(InputError, match="no class for llama"):
-        blueprint_of(source.folder, builder="none")
+        plan_of_checkpoint(source.folder, builder="none")
 
 
 def test_layers_may_have_one_branch_each(tmp_path, monkeypatch):

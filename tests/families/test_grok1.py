@@ -14,7 +14,7 @@ from tests.formats.stored import rank_tensors
 from tests.support import handwritten
 from tests.support.checkpoints import write_grok1
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 FOR_EIGHT_RANKS = {"hidden_size": 512, "head_dim": 64, "num_hidden_layers": 1}
 
@@ -41,7 +41,7 @@ def test_logits_match_those_of_xai(fixture, options, tolerance, golden, tmp_path
 
 
 def test_by_default_it_stays_int8_with_bfloat16_scales():
-    config = config_of(blueprint_of(tiny_source("grok1").folder))
+    config = config_of(plan_of_checkpoint(tiny_source("grok1").folder))
     assert (config["dtype"], config["quantization"]["quant_algo"]) == ("bfloat16", "W8A16")
 
 
@@ -95,7 +95,7 @@ def test_blocks_that_share_a_rank_are_requantised_and_reported(eight_ways, split
 
 
 def test_without_settings_the_dimensions_are_the_releases(tmp_path):
-    config = config_of(blueprint_of(write_grok1(tmp_path, {}), tp=8))
+    config = config_of(plan_of_checkpoint(write_grok1(tmp_path, {}), tp=8))
     sizes = "num_hidden_layers", "hidden_size", "num_key_value_heads", "head_size", "moe_top_k"
     assert [config[key] for key in sizes] == [64, 6144, 8, 128, 2]
     assert config["attn_output_multiplier"] == pytest.approx(0.08838834764831845)
@@ -107,9 +107,9 @@ def test_a_release_that_lacks_its_last_twelve_files_is_not_a_shorter_model(tmp_p
     settings = {k: v for k, v in handwritten.GROK1.items() if k != "num_hidden_layers"}
     (tmp_path / "dims.json").write_text(json.dumps(settings))
     with pytest.raises(InputError, match=r"lacks the tensor .*decoder_layer_63"):
-        blueprint_of(folder, config=tmp_path / "dims.json")
+        plan_of_checkpoint(folder, config=tmp_path / "dims.json")
 
 
 def test_other_dimensions_need_a_config_file(golden):
     with pytest.raises(InputError, match=r"\[512, 256\].*\[131072, 6144\]. --config"):
-        blueprint_of(golden / "grok1-tiny")
+        plan_of_checkpoint(golden / "grok1-tiny")

@@ -18,7 +18,7 @@ from tests.families.mutations import (
     small_source,
     transformers_logits,
 )
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 OPTIONS = EXACT | {"builder": "rtx"}
 SAMPLE, COMBINATIONS = 24, 300
@@ -33,7 +33,7 @@ def check(name, folder, choose):
     for number, changes in enumerate([[], *respellings(settings), *chosen]):
         file.write_text(json.dumps(changed(settings, changes)))
         try:
-            stacks = blueprint_of(source.folder, **OPTIONS).blocks.stacks
+            stacks = plan_of_checkpoint(source.folder, **OPTIONS).blocks.stacks
         except InputError:
             assert changes, "the source was refused as it was saved"
             continue

@@ -15,7 +15,7 @@ from shardwright.sources import open_source
 from shardwright.storage import locate
 from tests.families.checks import edited, label
 from tests.support.families import VARIANTS, tiny_source, write_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 
@@ -61,7 +61,7 @@ MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 def test_a_setting_that_is_not_implemented_is_named(name, overrides, message, tmp_path):
     (tmp_path / "overrides.json").write_text(json.dumps(overrides))
     with pytest.raises(InputError, match=message):
-        blueprint_of(tiny_source(name).folder, config=tmp_path / "overrides.json")
+        plan_of_checkpoint(tiny_source(name).folder, config=tmp_path / "overrides.json")
 
 
 def test_a_renamed_expert_tensor_is_named_with_what_stands_in_its_place(tmp_path):
@@ -71,7 +71,7 @@ def test_a_renamed_expert_tensor_is_named_with_what_stands_in_its_place(tmp_path
         tensors[f"{at}.up.weight"] = tensors.pop(f"{at}.w3.weight")
 
     with pytest.raises(InputError, match=f"lacks the tensor '{at}.w3.weight'.*{at}.up.weight"):
-        blueprint_of(edited("mixtral", tmp_path / "in", tensors=rename))
+        plan_of_checkpoint(edited("mixtral", tmp_path / "in", tensors=rename))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_renamed_expert_tensor_is_named_with_what_stands_in_its_place(tmp_path
 )
 def test_every_tensor_is_accounted_for(name, change, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        blueprint_of(edited(name, tmp_path / "in", tensors=change))
+        plan_of_checkpoint(edited(name, tmp_path / "in", tensors=change))
 
 
 @pytest.mark.parametrize(
@@ -102,16 +102,16 @@ def test_a_buffer_that_contradicts_the_settings(name, tensor, values, message, t
         name, tmp_path / "in", tensors=lambda t: t.update({tensor: values.astype("f4")})
     )
     with pytest.raises(InputError, match=f"{tensor}.*{message}.*--ignore"):
-        blueprint_of(folder)
+        plan_of_checkpoint(folder)
 
 
 def test_fastertransformer_weights_that_smoothquant_rescaled_are_refused(tmp_path):
     folder = write_source("ft-gpt", tmp_path).folder
     np.ones(1, "f4").tofile(folder / "model.layers.0.attention.dense.scale_x_orig_quant.bin")
-    blueprint_of(folder)
+    plan_of_checkpoint(folder)
     np.ones(128, "f4").tofile(folder / "model.layers.0.attention.dense.smoother.0.bin")
     with pytest.raises(InputError, match="SmoothQuant rescaled"):
-        blueprint_of(folder)
+        plan_of_checkpoint(folder)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_fastertransformer_weights_that_smoothquant_rescaled_are_refused(tmp_pat
 )
 def test_a_split_that_does_not_fit_names_those_that_do(name, split, message):
     with pytest.raises(InputError, match=message):
-        blueprint_of(tiny_source(name).folder, **split)
+        plan_of_checkpoint(tiny_source(name).folder, **split)
 
 
 ODD_VALUES = [None, 0, -1, 1, 3, 0.5, 2**39, 1e200, True, "", "x", [], [0], [[]], {}, {"a": 1}]

@@ -15,7 +15,7 @@ from shardwright.sources.settings import merged
 from tests.families.checks import EXACT, assert_parity, config_of, edited
 from tests.families.mutations import changed, inputs_for, small_source, transformers_logits
 from tests.support.families import longrope, tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -27,7 +27,9 @@ BY_LAYER = {"rope_parameters": {"full_attention": PLAIN, "sliding_attention": PL
 def overridden(folder, tmp_path, overrides, **options):
     (tmp_path / "overrides.json").write_text(json.dumps(overrides))
     builder = "none" if options.get("format") == "hf" else "rtx"
-    return blueprint_of(folder, config=tmp_path / "overrides.json", builder=builder, **options)
+    return plan_of_checkpoint(
+        folder, config=tmp_path / "overrides.json", builder=builder, **options
+    )
 
 
 def update(file, change):

@@ -10,11 +10,11 @@ from shardwright.runtime import load
 from tests.families.checks import EXACT, assert_converts_like, config_of
 from tests.families.published import PUBLISHED, llama_kin
 from tests.support.families import write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 
-def tensors_of(blueprint, rank):
-    file = blueprint.output.tensor_files[rank]
+def tensors_of(checkpoint_plan, rank):
+    file = checkpoint_plan.output.tensor_files[rank]
     return {tensor.name: tensor.shape for product in file.products for tensor in product.tensors}
 
 
@@ -30,14 +30,14 @@ def tensors_of(blueprint, rank):
 )
 def test_a_published_model_is_planned_whole(name, billions, tmp_path):
     """Its parameters, with a tied table counted for each of its users."""
-    files = blueprint_of(PUBLISHED[name](tmp_path), quant="none").output.tensor_files
+    files = plan_of_checkpoint(PUBLISHED[name](tmp_path), quant="none").output.tensor_files
     shapes = (product.value.shape for file in files for product in file.products)
     assert round(sum(map(math.prod, shapes)) / 1e9, 1) == billions
 
 
 def test_phi3_medium_is_refused_at_tp_4_with_the_sizes_that_work(tmp_path):
     with pytest.raises(InputError, match=r"10 KV heads.*--tp can be 1, 2, 5, 10, 20, 40$"):
-        blueprint_of(PUBLISHED["Phi-3-medium"](tmp_path), tp=4)
+        plan_of_checkpoint(PUBLISHED["Phi-3-medium"](tmp_path), tp=4)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +46,12 @@ def test_phi3_medium_is_refused_at_tp_4_with_the_sizes_that_work(tmp_path):
 )
 def test_a_feed_forward_is_padded_for_the_kernels(hidden, inner, quant, tp, padded, tmp_path):
     folder = llama_kin(tmp_path, "llama", 2, hidden, hidden // 128, 8, inner, 32000)
-    blueprint = blueprint_of(folder, quant=quant, tp=tp)
-    assert config_of(blueprint)["intermediate_size"] == padded
-    assert tensors_of(blueprint, tp - 1)["transformer.layers.1.mlp.proj.weight"][0] == padded // tp
+    checkpoint_plan = plan_of_checkpoint(folder, quant=quant, tp=tp)
+    assert config_of(checkpoint_plan)["intermediate_size"] == padded
+    assert (
+        tensors_of(checkpoint_plan, tp - 1)["transformer.layers.1.mlp.proj.weight"][0]
+        == padded // tp
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
@@ -71,8 +74,8 @@ def test_a_padded_token_has_no_logit(name, sizes, tmp_path):
 
 def test_five_tied_layers_over_two_stages_are_each_there_once(tmp_path):
     source = write_source("qwen2", tmp_path / "in", num_hidden_layers=5)
-    blueprint = blueprint_of(source.folder, tp=2, pp=2)
-    stages = [tensors_of(blueprint, rank) for rank in (0, 2)]
+    checkpoint_plan = plan_of_checkpoint(source.folder, tp=2, pp=2)
+    stages = [tensors_of(checkpoint_plan, rank) for rank in (0, 2)]
     assert [sum(name.endswith("qkv.weight") for name in stage) for stage in stages] == [3, 2]
     assert ["lm_head.weight" in stage for stage in stages] == [False, True]
     assert_converts_like(source, source.folder, tmp_path / "out", tp=2, pp=2)

@@ -6,7 +6,7 @@ import pytest
 from tests.families.checks import EXACT, assert_converts_like, edited
 from tests.formats.stored import checkpoint_folder
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 
 def as_transformers_4(config, type_key="type", type_name=None):
@@ -115,13 +115,13 @@ def test_mistrals_window_is_on_unless_null_or_out_of_reach(stated, window, tmp_p
         del config["sliding_window"]
         config |= stated | {"max_position_embeddings": 8192}
 
-    model = blueprint_of(edited("mistral", tmp_path / "in", change)).blocks
+    model = plan_of_checkpoint(edited("mistral", tmp_path / "in", change)).blocks
     assert model.decoder.layers[0].attention.window == window
 
 
 def test_phi3_small_bans_the_published_dummy_tokens_when_the_config_lists_none(tmp_path):
     sizes = {"vocab_size": 100352, "hidden_size": 16, "dummy_token_indices": None}
-    banned = blueprint_of(
+    banned = plan_of_checkpoint(
         write_source("phi3-small", tmp_path, **sizes).folder
     ).blocks.decoder.head.banned_tokens
     assert sorted(set(range(100256, 100352)) - set(banned)) == [

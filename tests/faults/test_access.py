@@ -7,7 +7,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from shardwright.jobs.gc import gc
+from shardwright.jobs.commands.gc import gc
 from tests.faults.destinations import RECEIPT, published, written
 from tests.faults.rig import CHECKPOINT, ENGINES
 from tests.support.proxy import Proxy

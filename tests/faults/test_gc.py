@@ -7,20 +7,20 @@ import time
 import pytest
 
 from shardwright.artifact.leases import Lease
-from shardwright.conversion import Conversion, Converter
 from shardwright.errors import InputError, JobError
-from shardwright.jobs.gc import gc
-from shardwright.planning import schedule
+from shardwright.jobs.commands.gc import gc
 from shardwright.storage import StoreFullError, locate, open_destination
+from shardwright.transfer import Conversion, Converter
+from shardwright.transfer.schedule import schedule
 from tests.faults.destinations import Folder, Prefix, leftovers, manifest_of, published
 from tests.faults.rig import CHECKPOINT, ENGINES
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 
 def abandon_a_conversion(source, url, **options):
-    store, blueprint = open_destination(locate(url)), blueprint_of(source, **options)
-    work = schedule(blueprint.output.tensor_files, store.min_part_bytes, 64 << 10)
-    conversion = Conversion(store, blueprint, work)
+    store, checkpoint_plan = open_destination(locate(url)), plan_of_checkpoint(source, **options)
+    work = schedule(checkpoint_plan.output.tensor_files, store.min_part_bytes, 64 << 10)
+    conversion = Conversion(store, checkpoint_plan, work)
     Converter(conversion.workspace).convert(work.units[0])
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from shardwright.planning.schedule import MOST_UNITS_IN_FLIGHT
+from shardwright.transfer.schedule import MOST_UNITS_IN_FLIGHT
 from tests.faults.destinations import (
     CLAIM,
     RECEIPT,

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from shardwright.jobs.pool import MOST_TRIES
+from shardwright.jobs.workers.pool import MOST_TRIES
 from tests.faults.destinations import RECEIPT, leftovers, published, written
 from tests.faults.rig import CHECKPOINT, ENGINES, running_rig, wait_until
 

@@ -8,8 +8,8 @@ import ray
 
 from shardwright.actors.worker import Briefing, Worker
 from shardwright.errors import JobError
-from shardwright.jobs import cluster
-from shardwright.jobs.demand import Demand
+from shardwright.jobs.workers import cluster
+from shardwright.jobs.workers.demand import Demand
 from shardwright.storage import locate
 from tests.faults.destinations import published
 from tests.faults.rig import CHECKPOINT

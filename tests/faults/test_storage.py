@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwright.jobs.gc import gc
+from shardwright.jobs.commands.gc import gc
 from shardwright.storage.retries import ATTEMPTS
 from tests.faults.destinations import RECEIPT, Folder, leftovers, published, written
 from tests.faults.rig import CHECKPOINT, ENGINES

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from tests.families.checks import config_of
 from tests.support.checkpoints import write_sparse_safetensors
 from tests.support.families import write_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 FAMILY_FILES = (
     *("bart", "dbrx", "gpt2", "grok1", "llama", "mbart", "mixtral"),
@@ -78,7 +78,7 @@ def _source(family, changes, has_logits_bias):
 
 
 def plan_for(family, config, **options):
-    """The blueprint of a source and options that correspond to a golden case's config."""
+    """The plan for a source and options that correspond to a golden case's config."""
     changes = json.dumps(_changes(family, config))
     folder = _source(family, changes, config.get("has_lm_head_bias", False))
     mapping = config["mapping"]
@@ -91,20 +91,20 @@ def plan_for(family, config, **options):
         "embedding_sharding_dim": config.get("embedding_sharding_dim", 0),
         "trtllm_version": "0.17",
     }
-    return blueprint_of(folder, **implied | options)
+    return plan_of_checkpoint(folder, **implied | options)
 
 
-def assert_matches(blueprint, case, tensor_sets):
+def assert_matches(checkpoint_plan, case, tensor_sets):
     expected = case["config"]
     folder = {"EncoderModel": "encoder/", "DecoderModel": "decoder/"}.get(
         expected["architecture"], ""
     )
-    files = {file.name: file for file in blueprint.output.tensor_files}
+    files = {file.name: file for file in checkpoint_plan.output.tensor_files}
     for rank, table in enumerate(case.get("on_disk", case["ranks"])):
         products = files[f"{folder}rank{rank}.safetensors"].products
         found = {t.name: [list(t.shape), t.dtype] for product in products for t in product.tensors}
         assert found == tensor_sets[table]
-    config = config_of(blueprint, folder)
+    config = config_of(checkpoint_plan, folder)
     for key, value in expected.items():
         if key == "hidden_act" and value in TANH_GELUS:
             assert config[key] in TANH_GELUS

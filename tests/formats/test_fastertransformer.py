@@ -9,7 +9,7 @@ from shardwright import InputError
 from tests.families.checks import edited
 from tests.formats.stored import checkpoint_folder
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 FORMAT = {"format": "fastertransformer"}
 
@@ -39,9 +39,9 @@ def without_logits_bias(tensors):
     tensors["final_logits_bias"] = np.zeros_like(tensors["final_logits_bias"])
 
 
-def ini_of(blueprint):
+def ini_of(checkpoint_plan):
     parser = configparser.ConfigParser()
-    parser.read_string(blueprint.output.documents["config.ini"])
+    parser.read_string(checkpoint_plan.output.documents["config.ini"])
     return parser
 
 
@@ -67,7 +67,7 @@ def test_each_file_holds_the_bare_bytes_of_its_slice(name, tp, dtype, tmp_path):
 def test_config_ini_has_the_sources_settings_and_the_builders(tmp_path):
     adapters = {"lora_target_modules": ["attn_q", "cross_attn_q"], "max_lora_rank": 8}
     folder = edited("mbart", tmp_path / "in", tensors=without_logits_bias)
-    ini = ini_of(blueprint_of(folder, dtype="float32", **adapters, **FORMAT))
+    ini = ini_of(plan_of_checkpoint(folder, dtype="float32", **adapters, **FORMAT))
     assert ini.sections() == ["decoder", "encoder", "structure"]
     assert dict(ini["structure"]) == {
         "t5_with_bias": "true",
@@ -98,7 +98,7 @@ def test_config_ini_has_the_sources_settings_and_the_builders(tmp_path):
 
 
 def test_nougat_has_only_the_sizes_of_an_encoder():
-    ini = ini_of(blueprint_of(tiny_source("nougat").folder, **FORMAT))
+    ini = ini_of(plan_of_checkpoint(tiny_source("nougat").folder, **FORMAT))
     sizes = {"ffn_dim", "layers", "attention_heads", "layerdrop"}
     assert set(ini["encoder"]) == {"d_model", *(f"encoder_{key}" for key in sizes)}
     assert ini["decoder"].getboolean("normalize_before")
@@ -110,7 +110,7 @@ def test_the_sources_text_stays_text_in_config_ini(tmp_path):
     folder = edited(
         "bart", tmp_path / "in", lambda config: config.update(stray), without_logits_bias
     )
-    ini = ini_of(blueprint_of(folder, **FORMAT))
+    ini = ini_of(plan_of_checkpoint(folder, **FORMAT))
     assert ini["decoder"]["note"] == stray["note"]
     assert (ini.sections(), ini["structure"]["model_type"]) == (
         ["decoder", "encoder", "structure"],
@@ -132,4 +132,4 @@ def test_the_sources_text_stays_text_in_config_ini(tmp_path):
 )
 def test_what_the_format_lacks_is_refused(name, options, message):
     with pytest.raises(InputError, match=message):
-        blueprint_of(tiny_source(name).folder, **options, **FORMAT)
+        plan_of_checkpoint(tiny_source(name).folder, **options, **FORMAT)

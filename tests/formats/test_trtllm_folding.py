@@ -14,7 +14,7 @@ from tests.formats import as_trtllm
 from tests.quantization.packed_sources import write_packed
 from tests.quantization.support import options_of, rank_tensors, relative_error, write_ids
 from tests.support.families import longrope, tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.verification.support import verification_of
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
@@ -100,9 +100,9 @@ def test_calibration_and_verification_follow_the_fold(scheme, tmp_path):
 
 def test_quantised_attentions_that_drop_q_scaling_get_it_in_the_weights(tmp_path):
     source = write_source("gpt2", tmp_path, scale_attn_weights=False).folder
-    assert config_of(blueprint_of(source))["q_scaling"] < 1
+    assert config_of(plan_of_checkpoint(source))["q_scaling"] < 1
     options = options_of("fp8-per-token", None)
-    assert config_of(blueprint_of(source, builder="none", **options))["q_scaling"] == 1
+    assert config_of(plan_of_checkpoint(source, builder="none", **options))["q_scaling"] == 1
 
 
 def test_both_halves_of_an_excluded_phi3_matrix_stay_in_floats(tmp_path):
@@ -160,9 +160,9 @@ def test_what_cannot_be_folded_never_reaches_it(name, changes, options, reason, 
     folder = source_of(name, changes, tmp_path).folder
     for builder in ("none", "trtllm"):
         with pytest.raises(InputError, match="--builder rtx or tensorrt") as refusal:
-            blueprint_of(folder, builder=builder, **options)
+            plan_of_checkpoint(folder, builder=builder, **options)
         assert reason in str(refusal.value)
-    for text in blueprint_of(folder, builder="auto", **options).output.documents.values():
+    for text in plan_of_checkpoint(folder, builder="auto", **options).output.documents.values():
         assert json.loads(text)["architecture"].startswith("NotLoadableAs")
 
 
@@ -170,7 +170,7 @@ def test_what_cannot_be_folded_never_reaches_it(name, changes, options, reason, 
 def test_32_sparse_heads_with_a_stride_of_8_are_right_up_to_tp_4(tp, is_right, tmp_path):
     sizes = {"num_attention_heads": 32, "num_key_value_heads": 8, "blocksparse_vert_stride": 8}
     architecture = config_of(
-        blueprint_of(write_source("phi3-small", tmp_path, **sizes).folder, tp=tp)
+        plan_of_checkpoint(write_source("phi3-small", tmp_path, **sizes).folder, tp=tp)
     )["architecture"]
     assert (architecture == "Phi3SmallForCausalLM") == is_right
 
@@ -178,8 +178,10 @@ def test_32_sparse_heads_with_a_stride_of_8_are_right_up_to_tp_4(tp, is_right, t
 def test_weights_that_a_run_time_adapter_is_added_to_are_not_rescaled():
     folder = tiny_source("gpt2-layer-scaled").folder
     with pytest.raises(InputError, match=r"attn_q rescaled.* --lora in place"):
-        blueprint_of(folder, builder="none", lora_target_modules="attn_q,attn_v")
-    assert not blueprint_of(folder, builder="none", lora_target_modules="attn_v").output.caveats
+        plan_of_checkpoint(folder, builder="none", lora_target_modules="attn_q,attn_v")
+    assert not plan_of_checkpoint(
+        folder, builder="none", lora_target_modules="attn_v"
+    ).output.caveats
 
 
 @pytest.mark.parametrize(("name", "options"), [("gpt2-layer-scaled", {}), ("phi3", {"pp": 2})])
@@ -191,12 +193,12 @@ def test_an_artifact_from_before_folding(name, options, tmp_path, monkeypatch):
         old = convert_locally(source.folder, old_dest, **EXACT, **options)
     assert verification_of(old).passed
     with pytest.raises(InputError, match="Convert the original source again"):
-        blueprint_of(old_dest, builder="none")
+        plan_of_checkpoint(old_dest, builder="none")
 
     new = convert_locally(old_dest, tmp_path / "new", builder="rtx")
     assert new.manifest.checkpoint.id != old.manifest.checkpoint.id
     assert "NotLoadableAs" in (folder_of(new, tmp_path / "new") / "config.json").read_text()
     assert "reject" in new.manifest.caveats[0]
-    assert blueprint_of(tmp_path / "new").id == new.manifest.checkpoint.id
+    assert plan_of_checkpoint(tmp_path / "new").id == new.manifest.checkpoint.id
     inputs = source.inputs()
     assert relative_error(load(new).logits(**inputs), source.logits(**inputs)) < TOLERANCE

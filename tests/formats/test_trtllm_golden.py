@@ -30,8 +30,8 @@ def test_every_sound_case_is_matched(family, golden):
     for label, case in recorded["cases"].items():
         is_sound = "error" not in case and "note" not in case
         if is_sound and quant_of(label) and not NEVER_WRITTEN.keys() & set(label.split("/")):
-            blueprint = plan_for(family, case["config"], quant=quant_of(label))
-            assert_matches(blueprint, case, recorded["tensor_sets"])
+            checkpoint_plan = plan_for(family, case["config"], quant=quant_of(label))
+            assert_matches(checkpoint_plan, case, recorded["tensor_sets"])
             checked += 1
     assert checked >= 12
 
@@ -40,9 +40,9 @@ def test_every_sound_case_is_matched(family, golden):
 def test_a_padded_feed_forward_has_the_shapes_that_the_loader_rounds_up_to(family, golden):
     recorded = cases_of(golden, family)
     case = recorded["cases"]["tp2/W8A16/ffn320_padded"]
-    blueprint = plan_for(family, case["config"], quant="int8")
+    checkpoint_plan = plan_for(family, case["config"], quant="int8")
     case["config"]["intermediate_size"] = 384
-    assert_matches(blueprint, case, recorded["tensor_sets"])
+    assert_matches(checkpoint_plan, case, recorded["tensor_sets"])
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
 import shardwright
 from shardwright.forward.opening import rounded_inputs
-from shardwright.planning import pieces, schedule
-from shardwright.tensors.quant import FP8_BLOCK, MXFP4, NVFP4
+from shardwright.transfer import pieces
+from shardwright.transfer.schedule import schedule
+from shardwright.weights.quant import FP8_BLOCK, MXFP4, NVFP4
 from tests.hf.by_formula import block_fp8, by_library, floats_of
 from tests.hf.consumer import convert, distance, our_logits, read_json, stored
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 from tests.support.modern import modern_source
 from tests.verification.support import verification_of
 
@@ -58,7 +59,7 @@ def test_unsearched_bytes_and_settings_are_compressed_tensors(quant, preset, tmp
 @pytest.mark.usefixtures("narrow_bands")
 def test_a_fused_group_is_read_once():
     source = modern_source("glm4_moe").folder
-    files = blueprint_of(source, format="hf", quant="nvfp4").output.tensor_files
+    files = plan_of_checkpoint(source, format="hf", quant="nvfp4").output.tensor_files
     units = schedule(files, 0, 50_000).units
     size = (source / "model.safetensors").stat().st_size
     assert sum(unit.read_bytes for unit in units) <= size

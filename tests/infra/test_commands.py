@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from shardwright.jobs.cli import parse
-from shardwright.jobs.spec import parse_spec
+from shardwright.jobs.fleet.spec import parse_spec
 from tests.infra.files import ROOT, batch_command, load, resources
 
 MANUAL = (ROOT / "docs/operations.md").read_text().replace("\\\n", "")

@@ -28,7 +28,7 @@ sys.addaudithook(record)
 """
 JOB = """
 import json, os, psutil, ray, socket
-from shardwright.jobs import cluster
+from shardwright.jobs.workers import cluster
 
 with cluster.connected(None):
     niceness = ray.get(ray.remote(lambda: os.nice(0)).remote()) - os.nice(0)
@@ -43,7 +43,7 @@ print(json.dumps([niceness, sorted(listening), unrouted, is_shared]))
 ADDRESSES = """
 import socket
 from shardwright.errors import ShardwrightError
-from shardwright.jobs import cluster
+from shardwright.jobs.workers import cluster
 
 with socket.create_server(("127.0.0.1", 6379)):
     for address in ("127.0.0.1:6379", "auto"):

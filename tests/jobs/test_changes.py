@@ -9,7 +9,7 @@ import pytest
 from shardwright.artifact import Origin
 from shardwright.storage import FileChangedError, locate, open_store
 from shardwright.verification.origin import Whereabouts, open_original
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.synthetic import write_llama
 
 WEIGHTS = "model.safetensors"
@@ -34,12 +34,12 @@ def test_replaced_weights_make_a_new_artifact(source, tmp_path, command):
         os.utime(folder / WEIGHTS, (1e9, 1e9))
     store = open_store(locate(source))
     file, first = store.stat(WEIGHTS), convert_locally(source, tmp_path / "dest").manifest
-    assert blueprint_of(source).id == first.checkpoint.id
+    assert plan_of_checkpoint(source).id == first.checkpoint.id
     store.check_unchanged(file)
 
     subprocess.run(command, shell=True, check=True, cwd=tmp_path)
     assert (store.stat(WEIGHTS).size, store.stat(WEIGHTS).modified) == (file.size, file.modified)
-    assert blueprint_of(source).id != first.checkpoint.id
+    assert plan_of_checkpoint(source).id != first.checkpoint.id
     with pytest.raises(FileChangedError):
         store.check_unchanged(file)
 

@@ -11,10 +11,10 @@ import ray
 
 import shardwright as api
 from shardwright.artifact import open_artifact
-from shardwright.jobs import cluster
-from shardwright.jobs.crew import Crew, shared_crew
-from shardwright.jobs.demand import Demand
-from shardwright.jobs.pool import Pool
+from shardwright.jobs.workers import cluster
+from shardwright.jobs.workers.crew import Crew, shared_crew
+from shardwright.jobs.workers.demand import Demand
+from shardwright.jobs.workers.pool import Pool
 from tests.faults.rig import wait_until
 from tests.jobs.sleepers import Other, Sleeper
 from tests.quantization.support import write_ids

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from shardwright import InputError
-from shardwright.jobs.ordering import ties_of
-from shardwright.jobs.spec import jobs_in, parse_spec, spec_schema
+from shardwright.jobs.fleet.ordering import ties_of
+from shardwright.jobs.fleet.spec import jobs_in, parse_spec, spec_schema
 
 SPEC = """\
 dest: s3://artifacts/{name}/{gpu}-{quant}

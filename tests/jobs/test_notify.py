@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import shardwright
-from shardwright.jobs import notifying
+from shardwright.jobs.fleet import notifying
 from tests.support.local import convert_locally
 from tests.support.s3 import free_port
 

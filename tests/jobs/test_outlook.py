@@ -10,7 +10,7 @@ import transformers
 
 import shardwright
 from shardwright.gpus import SM_BY_NAME, memory_bytes
-from shardwright.jobs.cache_sizes import of_settings
+from shardwright.jobs.forecast.cache_sizes import of_settings
 from tests.jobs.test_refusals import HEAVY
 from tests.support.local import convert_locally
 from tests.support.synthetic import write_llama

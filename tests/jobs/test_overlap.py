@@ -18,7 +18,7 @@ def no_ray(monkeypatch):
     def connected(address):
         raise AcceptedError
 
-    monkeypatch.setattr("shardwright.jobs.cluster.connected", connected)
+    monkeypatch.setattr("shardwright.jobs.workers.cluster.connected", connected)
 
 
 @pytest.fixture

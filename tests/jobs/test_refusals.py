@@ -17,7 +17,7 @@ def no_ray(monkeypatch):
     def connected(address):
         pytest.fail("the job went on to start Ray")
 
-    monkeypatch.setattr("shardwright.jobs.cluster.connected", connected)
+    monkeypatch.setattr("shardwright.jobs.workers.cluster.connected", connected)
 
 
 @pytest.fixture

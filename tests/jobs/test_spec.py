@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import InputError
-from shardwright.jobs.spec import parse_spec, spec_schema
+from shardwright.jobs.fleet.spec import parse_spec, spec_schema
 
 SPEC = """\
 source: s3://models/llama

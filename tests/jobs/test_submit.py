@@ -21,7 +21,7 @@ import requests
 
 from shardwright.artifact import open_artifact
 from shardwright.jobs.cli import run
-from shardwright.jobs.placeholders import escaped
+from shardwright.jobs.fleet.placeholders import escaped
 from tests.support.cluster import SYSTEM_CONFIG, command, shardwright
 from tests.support.s3 import free_port
 from tests.support.synthetic import write_llama

@@ -7,8 +7,8 @@ import pytest
 
 from shardwright.artifact import open_artifact
 from shardwright.errors import InputError
-from shardwright.jobs.drafting import open_subject
-from shardwright.jobs.provenance import Provenance
+from shardwright.jobs.steps.planning import open_subject
+from shardwright.jobs.steps.provenance import Provenance
 from shardwright.options import Options, checked
 from shardwright.storage import locate, open_store
 from tests.faults.conftest import forks, one_node, rig  # noqa: F401

@@ -9,13 +9,13 @@ from shardwright.artifact import releasing
 from shardwright.artifact.history import History, name_of
 from shardwright.artifact.publishing import Publication, amend
 from shardwright.errors import JobError
-from shardwright.jobs.drafting import Draft
-from shardwright.jobs.gc import gc
-from shardwright.jobs.rejections import held_back
+from shardwright.jobs.commands.gc import gc
+from shardwright.jobs.steps.planning import JobPlan
+from shardwright.jobs.steps.rejections import held_back
 from shardwright.options import Options
 from shardwright.storage import locate, open_destination
 from tests.faults.destinations import leftovers, manifest_of, published
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 NEW_FIELDS = "labels", "ray_job", "promoted_from", "predecessors"
 
@@ -215,8 +215,8 @@ def test_an_artifact_from_before_rollback_is_known_by_its_inputs(nights, disk, r
 
     def is_held(source, **given):
         options, publication = Options(builder="none", **given), Publication(store_of(disk))
-        draft = Draft(blueprint_of(source, **given), None)
-        return held_back(publication, draft, options, None) is not None
+        job_plan = JobPlan(plan_of_checkpoint(source, **given), None)
+        return held_back(publication, job_plan, options, None) is not None
 
     assert is_held(source)
     assert not is_held(source, tp=2)

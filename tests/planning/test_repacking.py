@@ -4,7 +4,7 @@ import pytest
 
 from shardwright import InputError, JobError
 from shardwright.gpus import parse_gpu
-from shardwright.jobs.drafting import draft_job
+from shardwright.jobs.steps.planning import plan_job
 from shardwright.options import Options
 from tests.quantization.packed_sources import write_packed
 from tests.quantization.support import write_ids
@@ -61,5 +61,5 @@ def test_a_damaged_artifact_is_not_passed_on(tmp_path):
 def test_engines_take_the_artifacts_run_time_adapters(tmp_path):
     adapters = {"lora_target_modules": "attn_q", "max_lora_rank": 8}
     first = convert_locally(tiny_source("llama").folder, tmp_path, **adapters)
-    settings = draft_job(first, Options(builder="trtllm"), parse_gpu("H100")).engine_spec.trtllm
+    settings = plan_job(first, Options(builder="trtllm"), parse_gpu("H100")).engine_spec.trtllm
     assert (settings.lora_target_modules, settings.max_lora_rank) == (("attn_q",), 8)

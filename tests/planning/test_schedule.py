@@ -8,10 +8,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from shardwright import InputError
-from shardwright.planning import schedule
-from shardwright.planning.parts import Run, divide
-from shardwright.planning.pieces import Span
-from tests.support.local import blueprint_of, convert_locally
+from shardwright.transfer.parts import Run, divide
+from shardwright.transfer.pieces import Span
+from shardwright.transfer.schedule import schedule
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.synthetic import write_llama
 
 MIB = 1 << 20
@@ -65,10 +65,10 @@ def test_any_plan_reads_once_and_writes_once(tmp_path_factory, shape, **options)
     folder = tmp_path_factory.mktemp("sparse")
     needed = write_llama(folder, **shape, sparse=True)
     try:
-        blueprint = blueprint_of(folder, **options)
+        checkpoint_plan = plan_of_checkpoint(folder, **options)
     except InputError:
         assume(False)
-    work = schedule(blueprint.output.tensor_files, 5 * MIB)
+    work = schedule(checkpoint_plan.output.tensor_files, 5 * MIB)
 
     assert needed <= sum(unit.read_bytes for unit in work.units) <= 1.05 * needed
     parts = defaultdict(list)
@@ -87,7 +87,7 @@ def test_any_plan_reads_once_and_writes_once(tmp_path_factory, shape, **options)
 def test_memory_does_not_grow_with_depth(tmp_path):
     def memory(layers):
         write_llama(tmp_path / str(layers), hidden=4096, ffn=14336, layers=layers, sparse=True)
-        files = blueprint_of(tmp_path / str(layers), tp=8, quant="int8").output.tensor_files
+        files = plan_of_checkpoint(tmp_path / str(layers), tp=8, quant="int8").output.tensor_files
         return schedule(files, 5 * MIB).actor_memory_bytes
 
     assert memory(40) == pytest.approx(memory(2), rel=0.1)
@@ -98,7 +98,7 @@ def test_units_and_bands_do_not_change_the_bytes(tmp_path, monkeypatch, quant):
     write_llama(tmp_path / "source")
     options = {"tp": 2, "pp": 2, "quant": quant}
     whole = convert_locally(tmp_path / "source", tmp_path / "whole", **options)
-    monkeypatch.setattr("shardwright.planning.pieces.BAND_ELEMENTS", 1)
+    monkeypatch.setattr("shardwright.transfer.pieces.BAND_ELEMENTS", 1)
     cut = convert_locally(tmp_path / "source", tmp_path / "cut", unit_bytes=50_000, **options)
 
     for entry in whole.manifest.checkpoint.files:

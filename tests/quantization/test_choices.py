@@ -16,7 +16,7 @@ from tests.quantization.support import (
     write_ids,
 )
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 TEXT = object()
 
@@ -26,10 +26,10 @@ TEXT = object()
     [("layers.0", 5), ("layers.[02].*", 10), ("down_proj", 3), ("mlp.proj", 3), ("*.k_proj", 3)],
 )
 def test_a_pattern_matches_our_names_and_the_sources(pattern, count):
-    blueprint = blueprint_of(
+    checkpoint_plan = plan_of_checkpoint(
         tiny_source("llama").folder, quant="int8", exclude=[pattern, "lm_head"]
     )
-    assert len(blueprint.recipe.excluded) == count
+    assert len(checkpoint_plan.recipe.excluded) == count
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "smoothquant", "int4-awq", "kv-int8"])
@@ -53,7 +53,7 @@ def test_excluded_layers_stay_in_floats(tmp_path, calibration, scheme):
 def test_an_exclusion_that_differs_between_stages_has_a_caveat():
     def caveats(pattern):
         source = tiny_source("llama").folder
-        return blueprint_of(source, quant="int8", pp=3, exclude=pattern).output.caveats
+        return plan_of_checkpoint(source, quant="int8", pp=3, exclude=pattern).output.caveats
 
     assert "on each stage" in caveats("layers.0")[0]
     assert not caveats("down_proj")
@@ -84,7 +84,7 @@ def test_an_exclusion_that_differs_between_stages_has_a_caveat():
 def test_refusals(calibration, name, options, message):
     options = {key: calibration if value is TEXT else value for key, value in options.items()}
     with pytest.raises(InputError, match=message):
-        blueprint_of(tiny_source(name).folder, **options)
+        plan_of_checkpoint(tiny_source(name).folder, **options)
 
 
 @pytest.mark.parametrize("values", [None, [1, 1], [1, 0, 1], [1, "1", 1], 1, [1, float("nan"), 1]])
@@ -93,20 +93,24 @@ def test_a_wrong_scales_file_is_refused(tmp_path, values):
     scales = {f"{name}_{side}": [1, 1, 1] for name in names for side in ("act", "weights")}
     (tmp_path / "scales.json").write_text(json.dumps(scales | {"fc_act": values}))
     with pytest.raises(InputError, match=r"fc_act is .* each of the 3 layers"):
-        blueprint_of(tiny_source("gpt2").folder, quant="fp8", fp8_scales=tmp_path / "scales.json")
+        plan_of_checkpoint(
+            tiny_source("gpt2").folder, quant="fp8", fp8_scales=tmp_path / "scales.json"
+        )
 
 
 def test_a_scales_file_is_not_shared_by_encoder_and_decoder(tmp_path):
     (tmp_path / "scales.json").write_text("{}")
     with pytest.raises(InputError, match="only decoder-only"):
-        blueprint_of(tiny_source("bart").folder, quant="fp8", fp8_scales=tmp_path / "scales.json")
+        plan_of_checkpoint(
+            tiny_source("bart").folder, quant="fp8", fp8_scales=tmp_path / "scales.json"
+        )
 
 
 def test_the_id_covers_the_text_and_the_settings(tmp_path, calibration):
     def ids(**options):
         options = {"quant": "smoothquant", "calibration": calibration} | options
-        blueprint = blueprint_of(tiny_source("llama").folder, **options)
-        return blueprint.id, blueprint.recipe.calibration
+        checkpoint_plan = plan_of_checkpoint(tiny_source("llama").folder, **options)
+        return checkpoint_plan.id, checkpoint_plan.recipe.calibration
 
     checkpoint, statistics = ids()
     assert ids(calibration=write_ids(tmp_path / "copy.jsonl")) == (checkpoint, statistics)

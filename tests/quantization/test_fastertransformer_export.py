@@ -10,7 +10,7 @@ from shardwright import InputError
 from shardwright.runtime import load
 from tests.quantization.support import rank_tensors, relative_error
 from tests.support.families import write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 HIDDEN, INNER, RANKS = 256, 320, 2
 QKV = "attention.query_key_value"
@@ -95,5 +95,7 @@ def test_its_scales_take_the_factor_of_unscaled_scores(tmp_path, source):
 def test_a_missing_file_is_named_and_text_calibrates_afresh(source, calibration):
     (source.folder / "model.layers.2.attention.dense.scale_y_accum_quant.col.bin").unlink()
     with pytest.raises(InputError, match=r"lacks model\.layers\.2\.attention\.dense\.scale_y_acc"):
-        blueprint_of(source.folder, quant="smoothquant")
-    assert blueprint_of(source.folder, quant="smoothquant", calibration=calibration).calibration
+        plan_of_checkpoint(source.folder, quant="smoothquant")
+    assert plan_of_checkpoint(
+        source.folder, quant="smoothquant", calibration=calibration
+    ).calibration

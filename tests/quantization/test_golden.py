@@ -8,7 +8,7 @@ import pytest
 from shardwright import InputError
 from tests.formats.golden_cases import assert_matches, plan_for
 from tests.quantization.packed_sources import write_packed
-from tests.support.local import blueprint_of
+from tests.support.local import plan_of_checkpoint
 
 STATIC, PER_TENSOR = {"activation_scales": "static"}, {"weight_scales": "per-tensor"}
 OPTIONS = {
@@ -30,15 +30,15 @@ def sound_cases(golden, family):
             yield case, case["config"].get("quantization") or {}, recorded["tensor_sets"]
 
 
-def assert_matches_with_more_settings(blueprint, case, tensor_sets):
-    stated = json.loads(blueprint.output.documents["config.json"])["quantization"]
+def assert_matches_with_more_settings(checkpoint_plan, case, tensor_sets):
+    stated = json.loads(checkpoint_plan.output.documents["config.json"])["quantization"]
     assert case["config"]["quantization"].items() <= stated.items()
     assert stated.keys() - case["config"]["quantization"].keys() <= {
         "quant_algo",
         "smoothquant_val",
     }
     config = case["config"] | {"quantization": stated}
-    assert_matches(blueprint, case | {"config": config}, tensor_sets)
+    assert_matches(checkpoint_plan, case | {"config": config}, tensor_sets)
 
 
 @pytest.mark.parametrize(("family", "count"), [("gpt2", 24), ("llama", 23), ("mixtral", 6)])
@@ -48,10 +48,10 @@ def test_calibrated_schemes_have_the_loaders_tensors(family, count, golden, cali
         algorithm, cache = settings.get("quant_algo"), settings.get("kv_cache_quant_algo")
         if algorithm in OPTIONS and (cache or algorithm not in (None, "W8A16")):
             options = OPTIONS[algorithm] | {"group_size": settings.get("group_size")}
-            blueprint = plan_for(
+            checkpoint_plan = plan_for(
                 family, case["config"], kv_cache=cache, calibration=calibration, **options
             )
-            assert_matches_with_more_settings(blueprint, case, tensor_sets)
+            assert_matches_with_more_settings(checkpoint_plan, case, tensor_sets)
             checked += 1
     assert checked == count
 
@@ -64,8 +64,8 @@ def test_a_gptq_source_has_the_loaders_tensors(family, golden, tmp_path):
         if not (folder := tmp_path / str(size)).exists():
             floats = SimpleNamespace(folder=plan_for(family, case["config"]).origin.url)
             write_packed(floats, folder, "gptq", size)
-        blueprint = blueprint_of(folder, tp=mapping["tp_size"], pp=mapping["pp_size"])
-        assert_matches_with_more_settings(blueprint, case, tensor_sets)
+        checkpoint_plan = plan_of_checkpoint(folder, tp=mapping["tp_size"], pp=mapping["pp_size"])
+        assert_matches_with_more_settings(checkpoint_plan, case, tensor_sets)
     assert len(cases) >= 3
 
 

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardwright import kernels
 from shardwright.kernels import reference
-from shardwright.tensors import StoredTensor, concat, pad
-from shardwright.tensors.derived import Nibbles
-from shardwright.tensors.notes import noted
-from shardwright.tensors.scales import ROW_SCALES, SMOOTHER, TENSOR_SCALE
-from shardwright.tensors.view import row_major_strides
+from shardwright.weights import StoredTensor, concat, pad
+from shardwright.weights.attached import attach_scales
+from shardwright.weights.derived import Nibbles
+from shardwright.weights.scales import ROW_SCALES, SMOOTHER, TENSOR_SCALE
+from shardwright.weights.view import row_major_strides
 
 ORDERS = st.sampled_from([tuple(range(8)), (0, 4, 1, 5, 2, 6, 3, 7)])
 SIDES = st.integers(1, 70)
@@ -39,8 +39,8 @@ def span(data, length):
 def test_notes_follow_fusion_padding_and_slices(data):
     memory, rows, columns = Memory(), np.arange(2.0, 11, dtype="f4"), np.arange(2.0, 7, dtype="f4")
     parts = [memory.view(np.outer(run, columns)) for run in np.split(rows, [2, 6])]
-    notes = {ROW_SCALES: memory.view(rows[:, None]), SMOOTHER: memory.view(columns[None])}
-    matrix = pad(pad(noted(concat(parts), notes), 0, 12), 1, 8)
+    kinds = {ROW_SCALES: memory.view(rows[:, None]), SMOOTHER: memory.view(columns[None])}
+    matrix = pad(pad(attach_scales(concat(parts), kinds), 0, 12), 1, 8)
     matrix = matrix.slice(0, *span(data, 12)).slice(1, *span(data, 8))
     values = matrix.evaluate(memory.read)
     product = ROW_SCALES.of(matrix).evaluate(memory.read) * SMOOTHER.of(matrix).evaluate(

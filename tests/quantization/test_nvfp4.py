@@ -19,7 +19,7 @@ from tests.engines.test_rtx import build_all
 from tests.quantization.support import rank_tensors, relative_error
 from tests.quantization.test_formulas import LAYER, MODULES, fused_with, parts_of, share
 from tests.support.families import tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.verification.support import rewriting, verification_of
 
 E2M1, E4M3 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn
@@ -159,7 +159,7 @@ def test_weights_stay_in_four_bits_in_the_engine(tmp_path, options, name):
 )
 def test_refusals(options, name, changes, complaint):
     with pytest.raises(InputError, match=complaint):
-        blueprint_of(tiny_source(name).folder, **options | changes)
+        plan_of_checkpoint(tiny_source(name).folder, **options | changes)
 
 
 def test_it_is_planned_before_the_gpu_is_known(calibration):

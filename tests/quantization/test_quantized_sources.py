@@ -15,7 +15,7 @@ from tests.families.checks import EXACT, assert_converts_like, edited
 from tests.quantization.packed_sources import FP8, words, write_fp8, write_packed
 from tests.quantization.support import rank_tensors, relative_error
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.reference import reference_logits
 from tests.verification.support import verification_of
 
@@ -96,7 +96,7 @@ def test_experts_are_split_verified_and_laid_out_again(tmp_path):
 def test_other_groups_can_only_be_dequantised(tmp_path):
     packed = write_packed(tiny_source("llama"), tmp_path / "source", "awq", 32)
     with pytest.raises(InputError, match=r"groups have 32 inputs.*--quant int8 or none"):
-        blueprint_of(packed.folder)
+        plan_of_checkpoint(packed.folder)
     artifact = convert_locally(packed.folder, tmp_path / "out", quant="none", dtype="float32", tp=4)
     ids = tiny_source("llama").inputs()["input_ids"]
     assert relative_error(load(artifact).logits(ids), logits_with("llama", packed, ids)) < 1e-4
@@ -176,16 +176,16 @@ def test_other_variants_are_refused_by_name(tmp_path, settings, variant):
 
     folder = edited("llama", tmp_path / "in", stating(settings), quantize)
     with pytest.raises(InputError, match=f"quantised with .*{variant}"):
-        blueprint_of(folder)
+        plan_of_checkpoint(folder)
 
 
 def test_packed_tensors_without_settings_are_not_guessed_at(tmp_path):
     packed = write_packed(tiny_source("llama"), tmp_path / "source", "gptq")
     with pytest.raises(InputError, match="leave out --dtype"):
-        blueprint_of(packed.folder, dtype="bfloat16")
+        plan_of_checkpoint(packed.folder, dtype="bfloat16")
     shutil.copy(tiny_source("llama").folder / "config.json", packed.folder)
     with pytest.raises(InputError, match=r"is packed, but config\.json does not say how"):
-        blueprint_of(packed.folder)
+        plan_of_checkpoint(packed.folder)
 
 
 def with_tensors(folder, **changes):
@@ -216,7 +216,7 @@ SHUFFLED = np.random.default_rng(0).permutation(np.arange(512, dtype=np.int32) /
 def test_gptq_tensors_that_contradict_the_settings(tmp_path, settings, changes, message):
     packed = write_packed(tiny_source("llama"), tmp_path / "in", "gptq", **settings)
     with pytest.raises(InputError, match=message):
-        blueprint_of(with_tensors(packed.folder, **changes))
+        plan_of_checkpoint(with_tensors(packed.folder, **changes))
 
 
 @pytest.mark.parametrize(
@@ -258,7 +258,7 @@ def test_compressed_tensors_that_contradict_the_settings(tmp_path, weights, chan
     }
     folder = edited("llama", tmp_path / "in", stating(settings))
     with pytest.raises(InputError, match=message):
-        blueprint_of(with_tensors(folder, **stored | changes))
+        plan_of_checkpoint(with_tensors(folder, **stored | changes))
 
 
 @pytest.mark.parametrize(
@@ -268,17 +268,17 @@ def test_compressed_tensors_that_contradict_the_settings(tmp_path, weights, chan
 )
 def test_settings_left_over_plain_floats_are_dropped(tmp_path, settings):
     folder = edited("llama", tmp_path / "in", stating(settings))
-    assert "quantization_config" not in blueprint_of(folder).config
+    assert "quantization_config" not in plan_of_checkpoint(folder).config
     assert_converts_like(tiny_source("llama"), folder, tmp_path / "out")
 
 
 def test_bitsandbytes_tensors_are_refused_with_the_cure(tmp_path):
     stored = {"weight": np.ones((65536, 1), "u1"), "weight.absmax": np.ones(2048, "f4")}
     with pytest.raises(InputError, match=r"bitsandbytes.*--lora.*dequantize"):
-        blueprint_of(with_tensors(edited("llama", tmp_path / "in"), **stored))
+        plan_of_checkpoint(with_tensors(edited("llama", tmp_path / "in"), **stored))
 
 
 def test_fp8_without_its_scale_is_refused(tmp_path):
     folder = write_fp8(tiny_source("llama"), tmp_path / "in").folder
     with pytest.raises(InputError, match=r"o_proj\.weight' is FP8, but has no weight_scale"):
-        blueprint_of(with_tensors(folder, weight_scale=None))
+        plan_of_checkpoint(with_tensors(folder, weight_scale=None))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardwright.quantization.smoothquant import per_tensor_smoother
-from shardwright.quantization.statistics import Seen
+from shardwright.quantization.statistics import MatrixStatistics
 
 
 def rounded(values):
@@ -20,7 +20,9 @@ def test_the_better_smoother_is_taken(outlier, alpha, smooths):
     inputs[:, 3] *= outlier
     weight[:, 3] *= 1 if smooths else outlier * 4
     peaks, one = np.abs(inputs).max(0), np.ones(1, np.float32)
-    seen = Seen(512 * one, peaks, inputs.mean(0), (inputs**2).mean(0), one, np.abs(weight).max(0))
+    seen = MatrixStatistics(
+        512 * one, peaks, inputs.mean(0), (inputs**2).mean(0), one, np.abs(weight).max(0)
+    )
     formula = peaks**alpha / seen.weight_peaks ** (1 - alpha)
 
     def error(smoother):

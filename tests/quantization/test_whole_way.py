@@ -10,7 +10,7 @@ from tests.engines.test_rtx import build_all
 from tests.quantization.packed_sources import write_packed
 from tests.quantization.support import SCHEMES, options_of, relative_error
 from tests.support.families import FAMILIES, tiny_source, write_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.verification.support import rewriting, verification_of
 
 NOISE = {
@@ -133,4 +133,4 @@ def test_plan_says_what_tensorrt_llm_cannot_take(calibration, quant):
     source, options = tiny_source("mixtral").folder, {"quant": quant, "calibration": calibration}
     assert any("reject" in line for line in shardwright.plan(source, **options).caveats)
     with pytest.raises(InputError, match=r"TensorRT-LLM cannot run .* experts"):
-        blueprint_of(source, builder="trtllm", **options)
+        plan_of_checkpoint(source, builder="trtllm", **options)

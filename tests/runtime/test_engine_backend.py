@@ -10,9 +10,9 @@ from shardwright import InputError, JobError
 from shardwright.artifact import Engines, FileEntry
 from shardwright.engines import engine_file, engine_spec
 from shardwright.gpus import parse_gpu
-from shardwright.jobs import runners
-from shardwright.jobs.cluster import connected
-from shardwright.jobs.runners import load_engines
+from shardwright.jobs.workers import runners
+from shardwright.jobs.workers.cluster import connected
+from shardwright.jobs.workers.runners import load_engines
 from shardwright.options import Options
 from tests.runtime.simulated import SimulatedRunner
 from tests.support.cluster import running_cluster

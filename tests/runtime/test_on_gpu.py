@@ -6,7 +6,7 @@ import torch
 
 import shardwright
 from shardwright.engines import visible_gpu
-from shardwright.jobs.runners import load_engines
+from shardwright.jobs.workers.runners import load_engines
 from tests.support.families import FAMILIES, tiny_source
 
 CASES = [(name, 1, 1) for name in FAMILIES]

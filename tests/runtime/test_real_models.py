@@ -6,7 +6,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from shardwright import InputError
-from shardwright.jobs.generate import generate
+from shardwright.jobs.commands.generate import generate
 from shardwright.runtime import load
 from tests.support.local import convert_locally
 

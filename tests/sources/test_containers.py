@@ -21,7 +21,7 @@ from shardwright.sources import assembly, read_array
 from tests.sources.folders import assert_same_arrays, opened, refusal, values, write_json
 from tests.sources.trained import assert_parity, config_only, refused, weights_of
 from tests.support.families import TinySource, llama_kin, tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
 NATIVE_NAMES = {
@@ -154,8 +154,8 @@ def test_a_distributed_checkpoint_beside_other_weights(tmp_path):
     dcp.save({"model": weights_of()}, checkpoint_id=config_only(tmp_path))
     save_file(weights_of(), tmp_path / "model.safetensors")
     assert "two checkpoints" in refused(tmp_path)
-    assert blueprint_of(tmp_path / ".metadata").source.container == "distributed"
-    assert blueprint_of(tmp_path, ignore=[".metadata"]).source.container == "safetensors"
+    assert plan_of_checkpoint(tmp_path / ".metadata").source.container == "distributed"
+    assert plan_of_checkpoint(tmp_path, ignore=[".metadata"]).source.container == "safetensors"
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_params_that_mean_another_model(tmp_path, params):
     write_json(tmp_path / "params.json", PARAMS | params)
     assert next(iter(params)) in refusal(tmp_path)
     config = tiny_source("llama").folder / "config.json"
-    source = blueprint_of(tmp_path, config=config, ignore=["params.json"]).source
+    source = plan_of_checkpoint(tmp_path, config=config, ignore=["params.json"]).source
     assert source.config == json.loads(config.read_text())
 
 

@@ -13,7 +13,7 @@ import shardwright
 from tests.sources.folders import write_json
 from tests.sources.trained import assert_parity, copy_of, refused, weights_of
 from tests.support.families import TinySource, tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.verification.support import verification_of
 
 
@@ -52,8 +52,8 @@ def test_a_named_adapter_in_a_subfolder(tmp_path):
     source = copy_of(tmp_path / "source")
     save_adapter(source, source, "sql")
     assert f"--lora '{source}/sql'" in refused(source)
-    assert blueprint_of(source, lora=source / "sql").adapter
-    assert blueprint_of(source, ignore=["sql/"]).adapter is None
+    assert plan_of_checkpoint(source, lora=source / "sql").adapter
+    assert plan_of_checkpoint(source, ignore=["sql/"]).adapter is None
     (source / "sql").rename(source / "checkpoint-20")
     assert shardwright.plan(source).left_out["checkpoint-20/"] == "a subfolder"
 
@@ -94,7 +94,7 @@ def test_ignoring_a_stored_head_changes_the_id(tmp_path):
     source = copy_of(tmp_path / "source")
     config = json.loads((source / "config.json").read_text())
     write_json(source / "config.json", config | {"tie_word_embeddings": True})
-    assert blueprint_of(source).id != blueprint_of(source, ignore=["lm_head.weight"]).id
+    assert plan_of_checkpoint(source).id != plan_of_checkpoint(source, ignore=["lm_head.weight"]).id
 
 
 @pytest.mark.parametrize(

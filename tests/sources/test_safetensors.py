@@ -7,7 +7,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from shardwright.sources import limits
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 from tests.sources.folders import LFS_POINTER, assert_same_arrays, opened, refusal, values
 from tests.support.checkpoints import write_sparse_safetensors
 

@@ -21,7 +21,7 @@ from tests.sources.folders import LFS_POINTER, opened, write_json
 from tests.sources.test_ignoring import save_adapter
 from tests.sources.trained import copy_of, refused
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 
 CARRIED = (
     *("LICENSE", "LICENSE-MODEL", "License.txt", "LICENSE.APACHE", "LICENSES/Apache-2.0.txt"),
@@ -87,11 +87,11 @@ def test_plan_says_what_is_left_out(source):
 
 
 def test_a_new_licence_makes_a_new_checkpoint(source):
-    before = blueprint_of(source).id
+    before = plan_of_checkpoint(source).id
     write(source, "train.log")
-    assert blueprint_of(source).id == before
+    assert plan_of_checkpoint(source).id == before
     write(source, "LICENSE")
-    assert blueprint_of(source).id != before
+    assert plan_of_checkpoint(source).id != before
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model", "LICENSE.pdf"])
@@ -167,7 +167,7 @@ def test_no_vocabulary_of_the_base_outlives_the_adapters(source, lora):
     save_tokenizer(source)
     write(source, "added_tokens.json")
     write(lora, "tokenizer.model")
-    names = {copy.name for copy in blueprint_of(source, lora=lora).copies}
+    names = {copy.name for copy in plan_of_checkpoint(source, lora=lora).copies}
     assert names == {
         "tokenizer.model",
         "tokenizer_config.json",
@@ -184,4 +184,4 @@ def test_code_is_gathered_only_for_an_auto_map(source):
     assert [copy.name for copy in describe_source(locate(source), Options()).code] == [
         "modeling_x.py"
     ]
-    assert "modeling_x.py" not in {copy.name for copy in blueprint_of(source).copies}
+    assert "modeling_x.py" not in {copy.name for copy in plan_of_checkpoint(source).copies}

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.sources import limits, open_adapter, read_array
 from shardwright.storage import locate
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 from tests.sources.folders import LFS_POINTER, opened, refusal, rewrite_zip, values, write_json
 
 BIN = "pytorch_model.bin"

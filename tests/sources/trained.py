@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from shardwright.errors import InputError
 from tests.hf.consumer import convert, our_logits, their_logits
 from tests.support.families import tiny_source
-from tests.support.local import blueprint_of, convert_locally
+from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.verification.support import verification_of
 
 
@@ -29,7 +29,7 @@ def config_only(folder, name="llama"):
 
 def refused(source, **options):
     with pytest.raises(InputError) as caught:
-        blueprint_of(source, **options)
+        plan_of_checkpoint(source, **options)
     return str(caught.value)
 
 

@@ -5,11 +5,11 @@ from itertools import count
 import pytest
 
 from shardwright.artifact.claims import store_once
-from shardwright.conversion.workspace import Workspace
 from shardwright.errors import InputError, JobError
 from shardwright.jobs.cli import run
 from shardwright.storage import WriteConflictError, locate, open_destination, open_store
 from shardwright.storage.retries import ATTEMPTS_IF_NEVER_REACHED
+from shardwright.transfer.workspace import Workspace
 from tests.support.local import convert_locally
 from tests.support.s3 import free_port
 from tests.support.synthetic import write_llama
@@ -106,7 +106,7 @@ def test_an_unfit_server_is_refused_with_the_reason(imitate, bucket, server, rea
 
 
 def test_a_job_is_refused_before_ray_starts(imitate, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("shardwright.jobs.cluster.connected", None)
+    monkeypatch.setattr("shardwright.jobs.workers.cluster.connected", None)
     write_llama(tmp_path, layers=1)
     assert run(["build", str(tmp_path), imitate(r2()).location.url, "--gpu", "L40S"]) == 2
     assert "parts differ in size" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from shardwright.tensors.dtypes import DTYPES, SAFETENSORS_CODES
+from shardwright.weights.dtypes import DTYPES, SAFETENSORS_CODES
 
 GROK1_RELEASE = {
     "vocab_size": 131072,

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from shardwright.tensors import DTYPES
+from shardwright.weights import DTYPES
 from tests.support.checkpoints import grok1_tensors, write_grok1
 from tests.support.tiny import POSITIONS, VOCAB
 

@@ -2,50 +2,52 @@
 
 from shardwright.artifact import open_artifact
 from shardwright.artifact.publishing import Publication
-from shardwright.conversion import Conversion, Converter
 from shardwright.gpus import parse_gpu
-from shardwright.jobs.drafting import draft_checkpoint, draft_job, open_subject
+from shardwright.jobs.steps.planning import open_subject, plan_checkpoint, plan_job
 from shardwright.options import Options, checked
-from shardwright.planning import schedule
 from shardwright.storage import locate, open_destination
+from shardwright.transfer import Conversion, Converter
+from shardwright.transfer.schedule import schedule
 
 
-def blueprint_of(source, gpu="L40S", **options):
-    """Without a `builder`, the blueprint is not held against any builder, nor TensorRT-LLM."""
+def plan_of_checkpoint(source, gpu="L40S", **options):
+    """Without a `builder`, the plan is not held against any builder, nor TensorRT-LLM."""
     checked_options, target = checked(Options, options), parse_gpu(gpu)
     subject = open_subject(locate(str(source)), checked_options)
     if "builder" in options:
-        return draft_job(subject, checked_options, target).blueprint
-    return draft_checkpoint(subject, checked_options, target)
+        return plan_job(subject, checked_options, target).checkpoint_plan
+    return plan_checkpoint(subject, checked_options, target)
 
 
-def calibrated_locally(store, blueprint):
-    if blueprint.calibration is None:
-        return blueprint
+def calibrated_locally(store, checkpoint_plan):
+    if checkpoint_plan.calibration is None:
+        return checkpoint_plan
     from shardwright.calibration.batches import token_batches
     from shardwright.calibration.measuring import Measurer
-    from shardwright.calibration.stored import Shelf
+    from shardwright.calibration.stored import CalibrationStore
 
-    shelf = Shelf(store.location, blueprint.calibration)
-    measurer = Measurer(shelf.calibration, token_batches(shelf.calibration), "cpu")
-    for index in shelf.unmeasured_layers():
-        shelf.keep_statistics(index, measurer.measure(index))
-    for index in shelf.unfitted_layers():
-        shelf.fit(index)
-    return blueprint.with_scales(shelf.scales())
+    calibration_store = CalibrationStore(store.location, checkpoint_plan.calibration)
+    measurer = Measurer(
+        calibration_store.calibration, token_batches(calibration_store.calibration), "cpu"
+    )
+    for index in calibration_store.unmeasured_layers():
+        calibration_store.keep_statistics(index, measurer.measure(index))
+    for index in calibration_store.unfitted_layers():
+        calibration_store.fit(index)
+    return checkpoint_plan.with_scales(calibration_store.scales())
 
 
 def convert_locally(source, dest, unit_bytes=None, **options):
     """Publishes a checkpoint without engines, and returns the Artifact."""
     store = open_destination(locate(str(dest)))
-    publication, blueprint = Publication(store), blueprint_of(source, **options)
-    blueprint = calibrated_locally(store, blueprint)
-    work = schedule(blueprint.output.tensor_files, store.min_part_bytes, unit_bytes)
-    conversion = Conversion(store, blueprint, work)
+    publication, checkpoint_plan = Publication(store), plan_of_checkpoint(source, **options)
+    checkpoint_plan = calibrated_locally(store, checkpoint_plan)
+    work = schedule(checkpoint_plan.output.tensor_files, store.min_part_bytes, unit_bytes)
+    conversion = Conversion(store, checkpoint_plan, work)
     converter = Converter(conversion.workspace)
     for unit in conversion.units_left():
         conversion.unit_done(converter.convert(unit))
     for join in conversion.joins_left():
         conversion.join_done(join, converter.join(join))
-    publication.publish(blueprint.manifest(conversion.finish(), checked(Options, options)))
+    publication.publish(checkpoint_plan.manifest(conversion.finish(), checked(Options, options)))
     return open_artifact(store.location)

@@ -9,8 +9,8 @@ import pytest
 from shardwright.artifact import open_artifact
 from shardwright.errors import InputError, JobError
 from shardwright.formats.trtllm.forms import weight_only
-from shardwright.jobs.verify import verify
-from shardwright.jobs.verifying import recorded_inputs
+from shardwright.jobs.commands.verify import verify
+from shardwright.jobs.steps.verifying import recorded_inputs
 from shardwright.options import Options
 from tests.adapters.support import adapted
 from tests.support.cluster import shardwright

@@ -7,7 +7,7 @@ import pytest
 
 from shardwright import kernels
 from shardwright.graph import linear
-from shardwright.jobs.verifying import describe_failure
+from shardwright.jobs.steps.verifying import describe_failure
 from shardwright.models.families import FAMILIES
 from shardwright.verification import tolerances
 from tests.support.families import tiny_source

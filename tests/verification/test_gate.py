@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import shardwright
 from shardwright.artifact import Verification
 from shardwright.errors import InputError, JobError
+from shardwright.jobs.commands.verify import verify
+from shardwright.jobs.steps.verifying import describe_failure
 from shardwright.jobs.summaries import manifest_text
-from shardwright.jobs.verify import verify
-from shardwright.jobs.verifying import describe_failure
 from shardwright.options import Options
 from shardwright.verification.gate import Gate, is_verified
 from shardwright.verification.prompts import make_prompts

@@ -14,8 +14,8 @@ from shardwright import forward
 from shardwright.errors import InputError
 from shardwright.sources import open_source, read_array
 from shardwright.storage import locate
-from shardwright.tensors import LowRankSum
 from shardwright.verification.references import reference_network
+from shardwright.weights import LowRankSum
 from tests.adapters.support import adapted
 from tests.support import handwritten
 from tests.support.families import IN_TRANSFORMERS, tiny_source

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from shardwright.tensors.quant import NVFP4, NVFP4_STATIC
-from shardwright.tensors.scales import INPUT_SCALE
-from shardwright.tensors.weight import Weight
+from shardwright.weights.quant import NVFP4, NVFP4_STATIC
+from shardwright.weights.scales import INPUT_SCALE
+from shardwright.weights.weight import Weight
 
 LOAD_DEQUANTIZED = "quantization_config=CompressedTensorsConfig(dequantize=True)"
 

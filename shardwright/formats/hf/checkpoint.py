@@ -12,9 +12,9 @@ from shardwright.formats.hf.servers import CT, MODELOPT, NATIVE
 from shardwright.formats.output import Output, TensorFile
 from shardwright.quantization import Cast, Copied, Product, TensorSpec
 from shardwright.quantization.nearest import GlobalScale, UnderGlobalScale
-from shardwright.tensors import FLOAT_DTYPES, Expr, Stacked, StoredTensor, View
-from shardwright.tensors.view import row_major_strides
-from shardwright.tensors.weight import PROJECTIONS, Weight
+from shardwright.weights import FLOAT_DTYPES, Expr, Stacked, StoredTensor, View
+from shardwright.weights.view import row_major_strides
+from shardwright.weights.weight import PROJECTIONS, Weight
 
 DIALECTS = {CT: compressed_tensors, MODELOPT: modelopt, NATIVE: native}
 SHARD_BYTES = 5 * 10**9

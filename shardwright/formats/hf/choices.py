@@ -13,9 +13,9 @@ from shardwright.formats.packed import values_per_word
 from shardwright.options import Options
 from shardwright.quantization import Scheme
 from shardwright.sources.reading import shown
-from shardwright.tensors.notes import bare
-from shardwright.tensors.quant import BITS, NVFP4_STATIC, FormatName
-from shardwright.tensors.weight import EXPERTS, PROJECTIONS, Role, Weight
+from shardwright.weights.attached import bare
+from shardwright.weights.quant import BITS, NVFP4_STATIC, FormatName
+from shardwright.weights.weight import EXPERTS, PROJECTIONS, Role, Weight
 
 GROUP_SIZES = (128, 64, 32)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from shardwright.tensors.weight import Weight
+from shardwright.weights.weight import Weight
 
 ROOTS = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
 PLAIN_ROOTS = ("model.layers.", "model.encoder.", "model.decoder.", "transformer.")

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from shardwright.formats.hf.ignore import globs, ignore_list, module_names
-from shardwright.tensors.weight import Weight
+from shardwright.weights.weight import Weight
 
 
 def widened_settings(

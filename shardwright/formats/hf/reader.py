@@ -10,9 +10,9 @@ from shardwright.formats.output import Recipe
 from shardwright.formats.trtllm import RankWeights
 from shardwright.quantization import LoadedWeight, Scheme
 from shardwright.quantization.loaded import FP8, Rounding
-from shardwright.tensors import Array, Expr, Quantized, Reader
-from shardwright.tensors.notes import bare, leaves, matrices
-from shardwright.tensors.scales import INPUT_SCALE
+from shardwright.weights import Array, Expr, Quantized, Reader
+from shardwright.weights.attached import bare, leaves, matrices
+from shardwright.weights.scales import INPUT_SCALE
 
 WITH_GRAPHS = ("none", "fp8-static", "fp8-dynamic", "int8-channel", "int8-group", "int4-group")
 

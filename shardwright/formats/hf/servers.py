@@ -10,8 +10,8 @@ from shardwright.errors import InputError
 from shardwright.gpus import parse_gpu
 from shardwright.options import Options
 from shardwright.sources.reading import shown
-from shardwright.tensors.quant import FP8_BLOCK, FormatName, name_of
-from shardwright.tensors.weight import Weight
+from shardwright.weights.quant import FP8_BLOCK, FormatName, name_of
+from shardwright.weights.weight import Weight
 
 CT, MODELOPT, NATIVE = "compressed-tensors", "modelopt", "native"
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardwright.tensors import Expr, View
-from shardwright.tensors.weight import Weight
+from shardwright.weights import Expr, View
+from shardwright.weights.weight import Weight
 
 
 def settle_ties(table: Sequence[Weight], stated: Any) -> tuple[list[Weight], Any]:

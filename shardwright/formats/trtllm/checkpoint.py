@@ -10,7 +10,7 @@ from shardwright.formats.trtllm.forms import cache_product, form_of, has_bias_el
 from shardwright.formats.trtllm.names import module_name, rank_file, stack_folder
 from shardwright.quantization import Product, plain
 from shardwright.sources.source import Source
-from shardwright.tensors import Fill
+from shardwright.weights import Fill
 
 PROMPT_TUNING_KEYS = ("prompt_num_tasks", "prompt_max_vocab_size")
 """A FasterTransformer folder's, which size the prompt table of an engine built from it."""

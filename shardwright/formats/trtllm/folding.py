@@ -22,7 +22,7 @@ from shardwright.blocks import (
 )
 from shardwright.formats.output import Recipe
 from shardwright.formats.trtllm.classes import class_of, target_of
-from shardwright.tensors.scales import scaled
+from shardwright.weights.scales import scaled
 
 
 def folded(model: Model, recipe: Recipe) -> Model:

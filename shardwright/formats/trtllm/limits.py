@@ -18,7 +18,7 @@ from shardwright.formats.trtllm.classes import class_of, target_of
 from shardwright.formats.trtllm.folding import is_folded, obstacle
 from shardwright.formats.trtllm.names import RENAMED_ENCODER_DECODER
 from shardwright.formats.trtllm.quantization import unloadable
-from shardwright.tensors import Expr
+from shardwright.weights import Expr
 
 YARN_SINCE = (1, 2)
 """The earliest release that is known to apply it. Some before it accept it and do not."""

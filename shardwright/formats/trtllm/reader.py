@@ -7,7 +7,7 @@ from shardwright.formats.trtllm.forms import CACHE_SCALE_SUFFIX, form_of
 from shardwright.formats.trtllm.forms.form import tensor_name
 from shardwright.formats.trtllm.names import module_name
 from shardwright.quantization import LoadedWeight
-from shardwright.tensors import Array, Reader, StoredTensor
+from shardwright.weights import Array, Reader, StoredTensor
 
 
 class RankWeights:

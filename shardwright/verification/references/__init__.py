@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from shardwright.forward import require_transformers
 from shardwright.sources import Source, read_array
-from shardwright.tensors import Reader
 from shardwright.verification.references.dequantized import dequantized
+from shardwright.weights import Reader
 
 if TYPE_CHECKING:
     from shardwright.forward.network import Network

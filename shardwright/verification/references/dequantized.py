@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from shardwright.sources import Source, read_array
-from shardwright.tensors import FLOAT_DTYPES, Array, Expr, Reader, Stacked, View
+from shardwright.weights import FLOAT_DTYPES, Array, Expr, Reader, Stacked, View
 
 AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 PLAIN_SHIFTS = tuple(range(0, 32, 4))

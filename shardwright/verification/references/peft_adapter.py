@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwright.forward.lazy import tensor_of
 from shardwright.sources import Source
-from shardwright.tensors import Reader
+from shardwright.weights import Reader
 
 TOKEN_TABLE = re.compile(r"(.*\.)?(shared|embed_tokens|wte|lm_head)\.weight")
 CONTAINERS = re.compile(r"(?<![^.])(model|transformer|language_model|backbone)\.")

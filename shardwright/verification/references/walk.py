@@ -9,8 +9,8 @@ import torch
 from shardwright.blocks import Outline
 from shardwright.forward.network import Network, states_of
 from shardwright.forward.transformers_network import TransformersNetwork
-from shardwright.tensors import Array
 from shardwright.verification.prompts import Prompts
+from shardwright.weights import Array
 
 
 def network_inputs(model: Outline, prompts: Prompts) -> Iterator[dict[str, Any]]:

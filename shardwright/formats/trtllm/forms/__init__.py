@@ -9,8 +9,8 @@ from shardwright.formats.trtllm.forms.int8 import Int8
 from shardwright.formats.trtllm.forms.nvfp4 import Nvfp4
 from shardwright.formats.trtllm.forms.weight_only import WeightOnly
 from shardwright.quantization import Cast, Product, Scheme, TensorSpec
-from shardwright.tensors.quant import WHOLE, Grid, Quant
-from shardwright.tensors.scales import CACHE_SCALE
+from shardwright.weights.quant import WHOLE, Grid, Quant
+from shardwright.weights.scales import CACHE_SCALE
 
 CACHE_SCALE_SUFFIX = "../kv_cache_scaling_factor"
 """The cache's scale is named from `qkv`."""

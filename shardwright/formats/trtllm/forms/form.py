@@ -9,7 +9,7 @@ from shardwright.blocks import Linear, Rank, Split, Stack
 from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout, Packing
 from shardwright.quantization import LoadedWeight, Method, Product, Scheme, plain
-from shardwright.tensors import Array
+from shardwright.weights import Array
 
 Tensors = Callable[[str], Array]
 """Gives a layer's stored tensor by its suffix, or one expert's part of it."""

@@ -9,8 +9,8 @@ from shardwright.formats.trtllm.forms.form import Form, Tensors
 from shardwright.quantization import Cast, Product, TensorSpec
 from shardwright.quantization.fp8 import ToFp8
 from shardwright.quantization.loaded import FP8, LoadedWeight, Rounding
-from shardwright.tensors.notes import matrices
-from shardwright.tensors.scales import INPUT_SCALE, TENSOR_SCALE
+from shardwright.weights.attached import matrices
+from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE
 
 PER_TOKEN_FP8 = "FP8_PER_CHANNEL_PER_TOKEN"
 

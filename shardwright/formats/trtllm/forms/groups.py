@@ -17,9 +17,9 @@ from shardwright.quantization.encoding import (
     float16_floor,
     kernel_input,
 )
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.derived import transposed
-from shardwright.tensors.scales import INPUT_MULTIPLIERS, INTEGERS, group_offsets, group_scales
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.derived import transposed
+from shardwright.weights.scales import INPUT_MULTIPLIERS, INTEGERS, group_offsets, group_scales
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Groups(Form):
 
     @property
     def scales_inputs(self) -> bool:
-        return INPUT_MULTIPLIERS in self.method.notes
+        return INPUT_MULTIPLIERS in self.method.needed_scales
 
     def settings(self) -> dict[str, Any]:
         has_zero_point = self.method.quant.weights.has_zero_points
@@ -114,8 +114,8 @@ class ZeroPointGroups(Groups):
         # The loader takes the packed bytes under the model's 16-bit dtype.
         packed = TensorSpec(f"{name}.weight", dtype, (*experts, inputs, outputs // 4))
         products = [Product((packed,), INTEGERS.of(weight), LaidOut(self.layout(linear)))]
-        for suffix, note in (("weights_scaling_factor", group_scales), ("zero", group_offsets)):
-            value = transposed(note(self.group_size).of(weight))
+        for suffix, kind in (("weights_scaling_factor", group_scales), ("zero", group_offsets)):
+            value = transposed(kind(self.group_size).of(weight))
             tensor = TensorSpec(f"{name}.{suffix}", dtype, value.shape)
             products.append(Product((tensor,), value, Cast(dtype)))
         return products

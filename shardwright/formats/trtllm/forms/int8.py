@@ -12,9 +12,9 @@ from shardwright.formats.trtllm.forms.form import Form, Tensors, tensor_name
 from shardwright.quantization import Cast, Copied, Encoding, Method, Product, TensorSpec
 from shardwright.quantization.encoding import LEAST_FLOAT16_SCALE, Floor, float16_floor
 from shardwright.quantization.loaded import LoadedWeight, Rounding
-from shardwright.tensors import Array, Expr, Fill, Reader
-from shardwright.tensors.quant import LARGEST, WHOLE
-from shardwright.tensors.scales import (
+from shardwright.weights import Array, Expr, Fill, Reader
+from shardwright.weights.quant import LARGEST, WHOLE
+from shardwright.weights.scales import (
     ACCUMULATOR_SCALES,
     INTEGERS,
     OUTPUT_SCALE,

@@ -13,9 +13,9 @@ from shardwright.quantization import Cast, Encoding, Method, Product, TensorSpec
 from shardwright.quantization.encoding import LEAST_FLOAT16_SCALE, Floor, float16_floor
 from shardwright.quantization.loaded import FP4, FP8, LEAST_NORMAL_FP8, LoadedWeight, Rounding
 from shardwright.quantization.search import GLOBAL_SCALE, INPUT_GLOBAL_SCALE
-from shardwright.tensors import Array, Expr, Reader
-from shardwright.tensors.notes import matrices
-from shardwright.tensors.quant import LARGEST
+from shardwright.weights import Array, Expr, Reader
+from shardwright.weights.attached import matrices
+from shardwright.weights.quant import LARGEST
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from shardwright.quantization.encoding import (
     kernel_input,
 )
 from shardwright.quantization.loaded import LoadedWeight
-from shardwright.tensors import DTYPES, Array, Expr, Quantized, Reader
-from shardwright.tensors.notes import bare
+from shardwright.weights import DTYPES, Array, Expr, Quantized, Reader
+from shardwright.weights.attached import bare
 
 MODES: dict[int, Mode] = {8: "w8a16", 4: "w4a16"}
 

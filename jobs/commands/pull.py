@@ -1,0 +1,137 @@
+"""`pull`: a checked download, once the artifact is known to suit the host."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from cyclopts import Parameter
+
+from shardwright import engines
+from shardwright.artifact import EngineSpec, open_artifact, pulling
+from shardwright.errors import InputError
+from shardwright.formats import Recipe
+from shardwright.gpus import Gpu, parse_gpu
+from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.progress import log, step
+from shardwright.jobs.summaries import manifest_text
+from shardwright.planning.recipe import layouts
+from shardwright.planning.schemes import FIRST_SM_WITH_FP4, require_fp8
+from shardwright.storage import locate
+from shardwright.storage.locations import scheme_of
+
+
+class _Problem(NamedTuple):
+    text: str
+    is_certain: bool = True
+
+
+def pull(
+    dest: str,
+    folder: Annotated[str, Parameter(name="DIR")],
+    /,
+    *,
+    rank: list[int] | None = None,
+    gpu: str | None = None,
+    tensorrt_version: str | None = None,
+    strict: bool = False,
+    force: bool = False,
+    reach: Reach = None,
+) -> None:
+    """Download an artifact, checking every file. The same command resumes it.
+
+    Parameters
+    ----------
+    dest
+        The artifact's folder or URL, or one of its earlier manifests.
+    folder
+        The local folder to hold manifest.json, checkpoint/ and engines/.
+    rank
+        Only this rank's files, and the shared ones. May be repeated.
+    gpu
+        The GPU that will serve. By default this machine's.
+    tensorrt_version
+        The version of the engines' builder that will load them. By default this machine's.
+    strict
+        Also refuse if this machine cannot tell whether both suit the artifact.
+    force
+        Download even if the GPU or that version does not suit the artifact.
+    """
+    if strict and force:
+        raise InputError("--strict and --force contradict each other; give one")
+    if scheme_of(url := locate(folder).url) != "file":
+        raise InputError(f"pull writes to a local folder, not to {url}")
+    target, artifact = Path(url), open_artifact(options_of(reach).locate_dest(dest))
+    files = pulling.wanted_files(artifact.manifest, rank or (), target)
+    host = parse_gpu(gpu) if gpu else engines.visible_gpu()
+    problems: list[_Problem] = []
+    if built := artifact.manifest.engines:
+        problems += _gpu_problems(built.spec, host)
+        problems += _version_problems(built.spec, tensorrt_version)
+    elif host:
+        problems += _checkpoint_problems(artifact.manifest.checkpoint.recipe, host)
+    if not force and any(strict or problem.is_certain for problem in problems):
+        texts = "; ".join(problem.text for problem in problems)
+        advice = "" if strict else ". To download it all the same, add --force"
+        raise InputError(f"nothing was downloaded: {texts}{advice}")
+    for problem in problems:
+        log.warning(problem.text)
+    with step("pull", sum(wanted.entry.size for wanted in files)) as advance:
+        pulling.pull(artifact, files, target, advance)
+    print(manifest_text(open_artifact(target).manifest, url))
+
+
+def _checkpoint_problems(recipe: Recipe, host: Gpu) -> Iterator[_Problem]:
+    try:
+        if recipe.format == "trtllm":
+            require_fp8(recipe.scheme, recipe.kv_cache, host)
+    except InputError:
+        yield _Problem(f"the checkpoint uses FP8, which {host.name} lacks")
+    if (
+        recipe.format == "trtllm"
+        and recipe.scheme.rounds_to("e2m1")
+        and host.sm < FIRST_SM_WITH_FP4
+    ):
+        yield _Problem(f"the checkpoint uses FP4, which {host.name} lacks")
+    try:
+        suited = recipe.scheme.with_layouts(lambda: layouts(None, host, recipe.release))
+    except InputError:
+        release = "TensorRT-LLM {}.{}".format(*recipe.release)
+        yield _Problem(f"{release} is not known to read packed weights on {host.name}")
+        return
+    if suited != recipe.scheme:
+        yield _Problem(
+            f"the weights are packed for another GPU than {host.name}; build with this "
+            f"artifact as the source and --gpu {host.name} to repack them"
+        )
+
+
+def _gpu_problems(spec: EngineSpec, host: Gpu | None) -> Iterator[_Problem]:
+    target = f"the engines are for {spec.gpu.name}"
+    if host is None:
+        text = f"{target}, and this machine has no GPU to compare; --gpu names the one that serves"
+        yield _Problem(text, is_certain=False)
+    elif host.sm != spec.gpu.sm or not _is_close_enough(spec, host):
+        yield _Problem(
+            f"{target}, not {host.name}; build with this artifact as the source and that --gpu"
+        )
+
+
+def _version_problems(spec: EngineSpec, given: str | None) -> Iterator[_Problem]:
+    needed = f"the engines need {spec.builder} {spec.builder_version}"
+    version = given or engines.installed_version(spec)
+    if version is None:
+        text = (
+            f"{needed}, which is not installed here; --tensorrt-version names the one that serves"
+        )
+        yield _Problem(text, is_certain=False)
+    elif not f"{spec.builder_version}.".startswith(f"{version}.") or version.count(".") < 2:
+        # A machine without a GPU does not serve, so what it has installed proves nothing.
+        yield _Problem(
+            f"{needed}, not {version}; install that, or build the engines again",
+            is_certain=bool(given or engines.visible_gpu()),
+        )
+
+
+def _is_close_enough(spec: EngineSpec, host: Gpu) -> bool:
+    """Engines that were tuned on a GPU are for that model, and the others for its capability."""
+    return not engines.needs_gpu(spec) or spec.gpu.admits(host) or host.admits(spec.gpu)

@@ -1,0 +1,119 @@
+"""The `verify` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from shardwright.artifact import Artifact, Verification, open_artifact
+from shardwright.artifact.history import check_not_pulled
+from shardwright.artifact.publishing import amend
+from shardwright.errors import InputError, JobError
+from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.progress import step
+from shardwright.jobs.steps.verifying import (
+    check_format,
+    describe_failure,
+    describe_success,
+    open_gate,
+    verify_on_cluster,
+)
+from shardwright.jobs.wording import printable
+from shardwright.options import Options, checked
+from shardwright.storage import open_destination
+from shardwright.verification.checksums import damaged_files
+from shardwright.verification.gate import Gate
+from shardwright.verification.origin import Original, Whereabouts, open_original
+from shardwright.verification.references import reference_network
+from shardwright.verification.tolerances import DEFAULT_MAX_KL
+
+
+def verify(
+    dest: str,
+    *,
+    report: Path | None = None,
+    max_kl: float = DEFAULT_MAX_KL,
+    prompts: str | None = None,
+    source: str | None = None,
+    lora: str | None = None,
+    address: str | None = None,
+    timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 900,
+    record: bool = False,
+    reach: Reach = None,
+) -> None:
+    """Check an artifact's files, and its weights and logits against the source.
+
+    Args:
+        dest: The artifact, or a folder that pull made of it.
+        report: An HTML file to write the result to, pass or fail.
+        max_kl: The most KL divergence from the source that passes, in nats.
+        prompts: A file of the text that KL is measured on: text, JSON, CSV or Parquet.
+        source: Where the source is now, if it has moved or been copied since the build.
+        lora: The same for the adapter that was merged.
+        address: A Ray cluster to run the comparison on. By default it runs in this process.
+        timeout: With --address: seconds to wait for the cluster's resources.
+        record: Keep a pass in the manifest. Without this, DEST is only read.
+    """
+
+    def whereabouts(recorded: str, moved_to: str | None) -> Whereabouts:
+        return Whereabouts(options.locate_input(moved_to or recorded), is_copy=bool(moved_to))
+
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        raise InputError(f"--report: {report} should name a file in a folder that exists")
+    s3 = options_of(reach).model_dump(exclude_unset=True)
+    options = checked(Options, {"verify": True, "max_kl": max_kl, "prompts": prompts} | s3)
+    artifact = open_artifact(options.locate_dest(dest))
+    manifest = artifact.manifest
+    if record:
+        check_not_pulled(open_destination(artifact.location), manifest)
+    check_format(manifest.checkpoint.recipe.format)
+    if lora and not manifest.adapter:
+        raise InputError("no adapter was merged into this artifact: leave out --lora")
+    gate = open_gate(artifact, options)
+    source_at = whereabouts(manifest.source.url, source)
+    adapter_at = whereabouts(manifest.adapter.url, lora) if manifest.adapter else None
+    original = open_original(manifest, source_at, adapter_at)
+    if not address:
+        reference_network(original.source)
+    size = sum(file.size for record in manifest.folders for file in record.files)
+    with step("checksums", size) as advance:
+        damaged = damaged_files(artifact, manifest.folders, advance)
+    faults = [f"{fault}: it is damaged" for fault in damaged]
+    result = None
+    if not faults:
+        if address:
+            from shardwright.jobs.workers import cluster
+
+            with cluster.connected(address), step("verify"):
+                result = verify_on_cluster(artifact, source_at, adapter_at, gate, timeout)
+        else:
+            result = _in_this_process(artifact, original, gate)
+        faults = [] if result.passed else [describe_failure(result)]
+    if report:
+        _write_report(report, artifact, result, faults)
+    if faults or result is None:
+        raise JobError(f"verification failed: {'; '.join(faults[:3])}")
+    if record:
+        amend(artifact.store, manifest, {}, verification=result)
+    print(printable(describe_success(result)))
+
+
+def _in_this_process(artifact: Artifact, original: Original, gate: Gate) -> Verification:
+    from shardwright.verification.comparison import compare
+
+    size = sum(file.size for file in artifact.manifest.checkpoint.files)
+    pieces = sum(count + 2 for count in artifact.manifest.model.layers.values())
+    with step("verify", size) as advance:
+        return compare(artifact, original, gate, lambda: advance(size // pieces))
+
+
+def _write_report(
+    path: Path, artifact: Artifact, result: Verification | None, faults: list[str]
+) -> None:
+    from shardwright.verification.report import report_page
+
+    page = report_page(artifact.location.url, artifact.manifest, result, faults)
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise JobError(f"cannot write the report to {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Many jobs at once: specs and matrices, their order, and their results."""

@@ -1,0 +1,68 @@
+"""What `plan` adds in words: what would be rebuilt, the time, and the GPUs' memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from shardwright.jobs.forecast.gpu_fit import GpuFit
+from shardwright.jobs.forecast.outlook import Outlook
+from shardwright.jobs.forecast.plan import Plan
+from shardwright.jobs.wording import duration_text, printable, size_text
+
+
+def prospects_text(plan: Plan) -> str:
+    return _lines(_rows(plan))
+
+
+def _lines(rows: list[tuple[str, str]], indent: str = "") -> str:
+    lines = (f"{indent}{label:<10}  {text}" for label, text in rows)
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def _rows(plan: Plan) -> list[tuple[str, str]]:
+    rows = []
+    if changes := plan.changes:
+        steps = ", ".join(changes.steps) or f"nothing: {changes.dest} is up to date"
+        rows += [("to do", steps), *(("because", reason) for reason in changes.reasons)]
+    if plan.step_seconds:
+        steps = ", ".join(f"{step} {duration_text(s)}" for step, s in plan.step_seconds.items())
+        rows.append(("time", f"roughly {duration_text(plan.expected_seconds)}: {steps}"))
+    if plan.gpu_fit:
+        rows.append(("GPU memory", _fit_text(plan.gpu_fit)))
+    elif plan.gpu:
+        rows.append(("GPU memory", "not known; give --gpu a name, such as L40S"))
+    return rows
+
+
+def outlook_text(number: int, outlook: Outlook) -> str:
+    rows = [("from", outlook.source)]
+    rows += _rows(outlook.plan) if outlook.plan else [("because", r) for r in outlook.reasons]
+    rows += [("caveat", caveat) for caveat in outlook.plan.caveats] if outlook.plan else []
+    rows += [("because", outlook.error)] if outlook.error else []
+    return printable(f"job {number}: {outlook.dest}: {outlook.status}\n") + _lines(rows, "  ")
+
+
+def total_text(outlooks: Sequence[Outlook]) -> str:
+    counts = Counter(outlook.status for outlook in outlooks)
+    text = ", ".join(f"{n} {'to build' if s == 'build' else s}" for s, n in counts.items())
+    times = [outlook.plan.step_seconds for outlook in outlooks if outlook.plan]
+    work = sum(s for steps in times for step, s in steps.items() if step != "start")
+    start = max((steps.get("start", 0) for steps in times), default=0)
+    if start:
+        text += f"; roughly {duration_text(start + work)}, or less where jobs fit side by side"
+    return f"{len(outlooks)} job(s): {text}"
+
+
+def _fit_text(fit: GpuFit) -> str:
+    cache = "a cache of unknown size"
+    if fit.cache_bytes is not None:
+        cache = f"{size_text(fit.cache_bytes)} of cache for {fit.batch} x {fit.seq_len} tokens"
+    text = (
+        f"{'fits' if fit.fits else 'does not fit'}: {size_text(fit.weight_bytes)} of weights and "
+        f"{cache}, of {size_text(fit.usable_bytes)} usable on each {fit.gpu}"
+    )
+    if fit.fits:
+        return text
+    if fit.most_sequences:
+        return f"{text}. A batch of {fit.most_sequences} would"
+    needed = -(-(fit.weight_bytes + (fit.cache_bytes or 0)) // fit.usable_bytes)
+    return f"{text}. It takes at least {needed} times the GPUs, or a smaller --quant"

@@ -1,0 +1,194 @@
+"""`plan`: what a job would write and need, from the source's headers alone."""
+
+import os
+
+from shardwright import engines
+from shardwright.artifact.manifest import EngineSpec, Limits
+from shardwright.artifact.schema import Record
+from shardwright.formats import Recipe
+from shardwright.gpus import Gpu, parse_gpu
+from shardwright.jobs.forecast.durations import Step, expected_seconds
+from shardwright.jobs.forecast.gpu_fit import GpuFit, gpu_fit
+from shardwright.jobs.steps.planning import (
+    JobPlan,
+    Subject,
+    needs_gpu,
+    open_subject,
+    plan_job,
+    stand_in_gpu,
+    warn_of_idle_limits,
+)
+from shardwright.options import Options
+from shardwright.planning import CheckpointPlan, SourceModel, needs_gpu_for_layout
+from shardwright.sources.side_files import left_out
+from shardwright.storage import Location
+from shardwright.storage.store import S3_MIN_PART_BYTES
+from shardwright.transfer.schedule import Schedule, schedule
+from shardwright.verification.gate import prompt_samples
+
+
+class RankPlan(Record):
+    rank: int
+    tp_rank: int
+    pp_rank: int
+    layers: dict[str, tuple[int, ...]]
+    """By stack: `decoder`, and `encoder` if there is one."""
+    write_bytes: int
+
+
+class EnginePlan(Record):
+    builder: str
+    limits: Limits
+    memory_bytes: int
+    """The predicted peak of one build."""
+
+
+class Changes(Record):
+    dest: str
+    steps: tuple[Step, ...]
+    """Empty if `build` would leave DEST as it is."""
+    reasons: tuple[str, ...]
+
+
+class Plan(Record):
+    source: str
+    family: str
+    gpu: str | None
+    recipe: Recipe
+    checkpoint_id: str | None
+    """None if it waits for a GPU. The recipe and the engines are then as for an L40S."""
+    ranks: tuple[RankPlan, ...]
+    files: dict[str, int]
+    """The tensor files' sizes."""
+    read_bytes: int
+    write_bytes: int
+    units: int
+    convert_memory_bytes: int
+    """The predicted peak of one converting actor."""
+    calibrate_memory_bytes: int | None
+    """That of the calibrating actor, if the scheme or the cache needs one."""
+    engines: EnginePlan | None
+    ignored: dict[str, str]
+    """The source tensors that are left out, with the reasons."""
+    in_floats: dict[str, str]
+    """The matrices that `--quant` leaves in floating point unasked, with the reasons."""
+    carried: tuple[str, ...]
+    """The files that are copied into the checkpoint, by their names there."""
+    left_out: dict[str, str]
+    """The source's files that are neither read nor carried, with the reasons.
+
+    A name that ends in a slash is a subfolder. An adapter's files have `--lora: ` before them.
+    """
+    caveats: tuple[str, ...]
+    changes: Changes | None
+    """What is left to do at DEST, if one is given."""
+    expected_seconds: float
+    step_seconds: dict[str, float]
+    gpu_fit: GpuFit | None
+    """None unless the GPU has a name."""
+
+
+def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
+    gpu = parse_gpu(options.gpu) if options.gpu else None
+    location = options.locate_input(source)
+    subject = open_subject(location, options)
+    prompt_samples(options)
+    stands_in = gpu is None and needs_gpu(subject, options)
+    job_plan = plan_job(subject, options, stand_in_gpu(subject, options) if stands_in else gpu)
+    warn_of_idle_limits(options)
+    return plan_of(location, subject, job_plan, gpu, options)
+
+
+def plan_of(
+    location: Location,
+    subject: Subject,
+    job_plan: JobPlan,
+    gpu: Gpu | None,
+    options: Options,
+    changes: Changes | None = None,
+) -> Plan:
+    stands_in = gpu is None and needs_gpu(subject, options)
+    checkpoint_plan, spec = job_plan.checkpoint_plan, job_plan.engine_spec
+    work = schedule(checkpoint_plan.output.tensor_files, S3_MIN_PART_BYTES)
+    sizes = {file.name: file.size for file in work.files}
+    blocks = subject.blocks if isinstance(subject, SourceModel) else None
+    is_open = stands_in and (blocks is None or needs_gpu_for_layout(blocks, options))
+    ignored = subject.ignored if isinstance(subject, SourceModel) else {}
+    origins = filter(None, (checkpoint_plan.origin, checkpoint_plan.adapter))
+    on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
+    written = {name for file in work.files for name in file.offsets}
+    calibration = checkpoint_plan.calibration
+    ranks, steps = (
+        _ranks(checkpoint_plan, work),
+        changes.steps if changes else _steps(job_plan, options),
+    )
+    seconds = expected_seconds(steps, subject, job_plan, work, options)
+    rank_bytes = [rank.write_bytes for rank in ranks]
+    return Plan(
+        source=location.url,
+        family=checkpoint_plan.model.family,
+        gpu=gpu.name if gpu else None,
+        recipe=checkpoint_plan.recipe,
+        checkpoint_id=None if is_open else checkpoint_plan.id,
+        ranks=ranks,
+        files=sizes,
+        read_bytes=sum(unit.read_bytes for unit in work.units),
+        write_bytes=sum(sizes.values()),
+        units=len(work.units),
+        convert_memory_bytes=work.memory_bytes_on(options.device),
+        calibrate_memory_bytes=calibration.measuring_bytes if calibration else None,
+        engines=_engine_plan(spec, max(sizes.values())) if spec else None,
+        ignored={name: reason for name, reason in ignored.items() if name not in written}
+        | on_purpose,
+        in_floats=checkpoint_plan.in_floats,
+        carried=tuple(copy.name for copy in checkpoint_plan.copies),
+        left_out=_left_out(subject, checkpoint_plan) if isinstance(subject, SourceModel) else {},
+        caveats=checkpoint_plan.output.caveats,
+        changes=changes,
+        expected_seconds=round(sum(seconds.values()), 1),
+        step_seconds=seconds,
+        gpu_fit=gpu_fit(options.gpu or gpu.name, job_plan, rank_bytes, options) if gpu else None,
+    )
+
+
+def _steps(job_plan: JobPlan, options: Options) -> tuple[Step, ...]:
+    """Those of a job whose DEST is empty."""
+    needed: dict[Step, object] = {
+        "calibrate": job_plan.checkpoint_plan.calibration,
+        "convert": True,
+        "build": job_plan.engine_spec,
+        "verify": options.verify,
+    }
+    return tuple(step for step, is_needed in needed.items() if is_needed)
+
+
+def _left_out(source_model: SourceModel, checkpoint_plan: CheckpointPlan) -> dict[str, str]:
+    source, adapter = source_model.source, source_model.adapter
+    reasons = left_out(source, checkpoint_plan.copies)
+    if adapter is None:
+        return reasons
+    if adapter.location == source.location:
+        read = {file.name for file in adapter.files}
+        return {name: reason for name, reason in reasons.items() if name not in read}
+    return reasons | {
+        f"--lora: {n}": why for n, why in left_out(adapter, checkpoint_plan.copies).items()
+    }
+
+
+def _engine_plan(spec: EngineSpec, largest_rank_bytes: int) -> EnginePlan:
+    memory_bytes = engines.predicted_build_bytes(spec, largest_rank_bytes)
+    return EnginePlan(builder=spec.builder, limits=spec.limits, memory_bytes=memory_bytes)
+
+
+def _ranks(checkpoint_plan: CheckpointPlan, work: Schedule) -> tuple[RankPlan, ...]:
+    stacks = checkpoint_plan.model.layers
+    return tuple(
+        RankPlan(
+            rank=rank.index,
+            tp_rank=rank.tp_rank,
+            pp_rank=rank.pp_rank,
+            layers={role: tuple(rank.layers(count)) for role, count in stacks.items()},
+            write_bytes=sum(file.size for file in work.files if file.rank in (rank.index, None)),
+        )
+        for rank in checkpoint_plan.recipe.split.ranks()
+    )

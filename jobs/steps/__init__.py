@@ -1,0 +1,1 @@
+"""The steps of one job, which `driver.py` takes in order."""

@@ -1,0 +1,114 @@
+"""The calibrate step: actors measure shares of the samples, and a pool fits scales to them."""
+
+from dataclasses import replace
+
+import ray
+
+from shardwright.actors.calibrator import FittingActor, MeasuringActor
+from shardwright.calibration.batches import token_batches
+from shardwright.calibration.stored import CalibrationStore
+from shardwright.forward import require_transformers
+from shardwright.jobs.progress import log, step
+from shardwright.jobs.workers import cluster
+from shardwright.jobs.workers.demand import Demand
+from shardwright.jobs.workers.pool import Pool
+from shardwright.options import Options
+from shardwright.planning import CheckpointPlan
+from shardwright.quantization.statistics import LEAST_EXPERT_TOKENS
+from shardwright.storage import Location, Store
+
+LAYERS_WORTH_AN_ACTOR = 8
+BATCHES_WORTH_AN_ACTOR = 4
+"""Every measuring actor reads the whole source, so it should have this much to run through it."""
+MOST_THREADS = 8
+
+
+def calibrate(store: Store, checkpoint_plan: CheckpointPlan, options: Options) -> CheckpointPlan:
+    """The plan with the scales that it lacked."""
+    if checkpoint_plan.calibration is None:
+        return checkpoint_plan
+    calibration_store = CalibrationStore(store.location, checkpoint_plan.calibration)
+    source = checkpoint_plan.calibration.source
+    adapters = {view.tensor.location for value in source.adapted.values() for view in value.views()}
+    locations = (store.location, *{source.location, *adapters})
+    if unfitted := calibration_store.unfitted_layers():
+        if calibration_store.unmeasured_layers():
+            calibration_store = _measure(calibration_store, locations, options)
+        else:
+            folder = calibration_store.calibration.statistics_folder
+            log.info(f"the statistics are already stored, as {folder}")
+        _fit(calibration_store, unfitted, locations, options)
+    else:
+        log.info(f"the scales are already stored, as {calibration_store.calibration.scales_folder}")
+    return checkpoint_plan.with_scales(calibration_store.scales())
+
+
+def _measure(
+    calibration_store: CalibrationStore, locations: tuple[Location, ...], options: Options
+) -> CalibrationStore:
+    """Returns the store with the number of shares that the samples were measured in."""
+    if options.address is None:
+        require_transformers("calibration")
+    batches, memory_bytes = (
+        token_batches(calibration_store.calibration),
+        calibration_store.calibration.measuring_bytes,
+    )
+    log.info(f"calibrating on {sum(ids.size for ids in batches):,} tokens")
+    on_gpu = options.device == "cuda" or (options.device == "auto" and bool(cluster.gpu_types()))
+    demand = Demand("calibrate", memory_bytes, gpus=int(on_gpu))
+    if not on_gpu:
+        demand = demand.with_threads(MOST_THREADS, options.timeout)
+    worth = min(len(batches) // BATCHES_WORTH_AN_ACTOR, options.workers or len(batches))
+    calibration_store = replace(calibration_store, shares=max(min(worth, _room_for(demand)), 1))
+    pool = Pool(
+        MeasuringActor,
+        (calibration_store, batches, options.device if on_gpu else "cpu"),
+        demand,
+        timeout=options.timeout,
+        size=calibration_store.shares,
+        locations=locations,
+    )
+    left = [
+        share
+        for share in range(calibration_store.shares)
+        if calibration_store.unmeasured_layers(share)
+    ]
+    with step("calibrate"), pool:
+        for share, _ in pool.map("measure", left):
+            log.debug(f"calibrate: share {share + 1} of {calibration_store.shares} is measured")
+    return calibration_store
+
+
+def _room_for(demand: Demand) -> int:
+    """How many such actors could start now. More shares than that would only wait in turn."""
+    needs = {"CPU": demand.cpus, "GPU": demand.gpus, "memory": demand.memory_bytes}
+
+    def room(resources: dict[str, float]) -> int:
+        return min(int(resources.get(name, 0) // need) for name, need in needs.items() if need)
+
+    on_nodes = sum(room(node["Resources"]) for node in ray.nodes() if node["Alive"])
+    return min(on_nodes, room(ray.available_resources()))
+
+
+def _fit(
+    calibration_store: CalibrationStore,
+    layers: list[int],
+    locations: tuple[Location, ...],
+    options: Options,
+) -> None:
+    pool = Pool(
+        FittingActor,
+        (calibration_store,),
+        Demand("fit scales", calibration_store.calibration.fitting_bytes),
+        timeout=options.timeout,
+        size=options.workers or max(min(len(layers) // LAYERS_WORTH_AN_ACTOR, cluster.cpus()), 1),
+        locations=locations,
+    )
+    with step("fit scales"), pool:
+        rare = sorted(path for _, paths in pool.map("fit", layers) for path in paths)
+    if rare:
+        log.warning(
+            f"{len(rare)} expert(s) saw under {LEAST_EXPERT_TOKENS} tokens, such as {rare[0]}. "
+            "They are not rescaled, and take the largest input that their layer's experts saw; "
+            "more varied --calibration text would reach them"
+        )

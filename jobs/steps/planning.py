@@ -1,0 +1,111 @@
+"""From a source and options to what a job would make. Only headers are read."""
+
+from dataclasses import dataclass
+
+from shardwright import engines
+from shardwright.artifact import MANIFEST, Artifact, EngineSpec, open_artifact
+from shardwright.artifact.artifact import MANIFEST_URL
+from shardwright.blocks import Model
+from shardwright.errors import InputError
+from shardwright.formats import Recipe
+from shardwright.formats.trtllm import limit
+from shardwright.gpus import Gpu, parse_gpu
+from shardwright.jobs.progress import log
+from shardwright.options import ENGINE_LIMITS, Options
+from shardwright.planning import (
+    CheckpointPlan,
+    SourceModel,
+    describe_source,
+    needs_gpu_for_layout,
+    plan_folder,
+    plan_ranks,
+    repacking,
+)
+from shardwright.planning.folder import has_folder
+from shardwright.storage import Location, open_store
+
+Subject = SourceModel | Artifact
+
+
+def stand_in_gpu(subject: Subject, options: Options) -> Gpu:
+    """A GPU that takes the job's dtype and scheme, to check it on before its own is known."""
+    quant: str | None = options.quant
+    if isinstance(subject, Artifact):
+        quant = subject.manifest.checkpoint.recipe.scheme.name
+    return parse_gpu("RTX5090" if quant == "nvfp4" else "L40S")
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    """The spec lacks the builder's version until the job has asked for it."""
+
+    checkpoint_plan: CheckpointPlan
+    engine_spec: EngineSpec | None
+
+
+def open_subject(location: Location, options: Options) -> Subject:
+    try:
+        return describe_source(location, options)
+    except InputError:
+        if not _is_artifact(location):
+            raise
+    return open_artifact(location)
+
+
+def needs_gpu(subject: Subject, options: Options) -> bool:
+    if engines.builds_engines(options):
+        return True
+    blocks = subject.blocks if isinstance(subject, SourceModel) and options.format != "hf" else None
+    return blocks is not None and needs_gpu_for_layout(blocks, options)
+
+
+def plan_job(subject: Subject, options: Options, gpu: Gpu | None) -> JobPlan:
+    """`gpu` may be None unless `needs_gpu`."""
+    checkpoint_plan = plan_checkpoint(subject, options, gpu)
+    if checkpoint_plan.blocks is None:
+        return JobPlan(checkpoint_plan, None)
+    _require_a_runner(subject, checkpoint_plan.blocks, checkpoint_plan.recipe, options)
+    return JobPlan(
+        checkpoint_plan,
+        engines.engine_spec(options, gpu, checkpoint_plan.blocks, checkpoint_plan.recipe),
+    )
+
+
+def plan_checkpoint(subject: Subject, options: Options, gpu: Gpu | None) -> CheckpointPlan:
+    """It is the same for every builder, so jobs with different builders may share it."""
+    if isinstance(subject, SourceModel):
+        job_plan = plan_folder if options.format == "hf" else plan_ranks
+        return job_plan(subject, options, gpu)
+    return repacking.plan_repacking(subject, options, gpu)
+
+
+def _require_a_runner(subject: Subject, model: Model, recipe: Recipe, options: Options) -> None:
+    """A checkpoint that TensorRT-LLM would run wrongly is of use only beside our own engines."""
+    has_own_engines = options.builder not in ("none", "trtllm") and not recipe.runtime_adapters
+    if recipe.format != "trtllm" or has_own_engines or not (found := limit(model, recipe)):
+        return
+    others = "use --builder rtx or tensorrt, whose engines follow the source"
+    if isinstance(subject, SourceModel) and has_folder(subject):
+        others += ", or --format hf"
+    if recipe.runtime_adapters:
+        others = f"merge the adapter with --lora in place of --lora-target-modules, and {others}"
+    cures = "; or ".join(filter(None, (found.cure, others)))
+    raise InputError(
+        f"TensorRT-LLM cannot run this checkpoint as the source's model: {found.reason}. "
+        f"{cures[0].upper()}{cures[1:]}"
+    )
+
+
+def warn_of_idle_limits(options: Options) -> None:
+    """A checkpoint does not carry them. Verification takes its longest prompt from one."""
+    limits = ENGINE_LIMITS - {"max_seq_len"} if options.verify else ENGINE_LIMITS
+    if not engines.builds_engines(options):
+        for name in options.model_dump(exclude_defaults=True, include=limits):
+            log.warning(f"--{name.replace('_', '-')} does nothing, since no engines are built")
+
+
+def _is_artifact(location: Location) -> bool:
+    if MANIFEST_URL.fullmatch(location.url):
+        return True
+    files = open_store(location).list_files(recursive=False)
+    return MANIFEST in files and "config.json" not in files

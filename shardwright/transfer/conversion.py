@@ -1,0 +1,154 @@
+"""Keeps count of a conversion: what is left to do, and the checkpoint once nothing is."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import fsum, sqrt
+
+from shardwright.artifact import Checkpoint, FileEntry, QuantizationError
+from shardwright.artifact.records import find_record, keep_record
+from shardwright.errors import JobError
+from shardwright.planning import CheckpointPlan, fingerprint
+from shardwright.sources.side_files import Copy
+from shardwright.storage import Part, Store, UploadGoneError, combine_crc32, crc32, open_store
+from shardwright.transfer import underflow
+from shardwright.transfer.schedule import JoinedPart, Schedule, Unit
+from shardwright.transfer.workspace import REQUESTS_IN_FLIGHT, Receipt, Workspace
+
+WORST_TENSORS_NAMED = 5
+
+
+def stored_checkpoint(store: Store, checkpoint_plan: CheckpointPlan) -> Checkpoint | None:
+    """The checkpoint, if an earlier job finished it."""
+    return find_record(store, checkpoint_plan.folder, Checkpoint)
+
+
+class Conversion:
+    """Opening one takes up whatever an earlier job left of the same checkpoint."""
+
+    def __init__(self, store: Store, checkpoint_plan: CheckpointPlan, schedule: Schedule) -> None:
+        self._store, self._checkpoint_plan, self._schedule = store, checkpoint_plan, schedule
+        sizes = {f"{checkpoint_plan.folder}/{file.name}": file.size for file in schedule.files}
+        small = [*(copy.name for copy in checkpoint_plan.copies), *checkpoint_plan.output.documents]
+        division = fingerprint([(unit.parts, unit.staged) for unit in schedule.units])
+        self.workspace = Workspace.open(
+            store,
+            f"work/{checkpoint_plan.id}",
+            division,
+            len(schedule.units),
+            sizes,
+            [f"{checkpoint_plan.folder}/{name}" for name in small],
+        )
+        self._receipts = {receipt.unit: receipt for receipt in self.workspace.receipts()}
+        self._joined: dict[tuple[int, int], Part] = {}
+        files = range(len(schedule.files) if self._receipts else 0)
+        self._finished = set(filter(self._is_finished, files))
+
+    def units_left(self) -> list[Unit]:
+        return [unit for unit in self._schedule.units if unit.index not in self._receipts]
+
+    def joins_left(self) -> list[JoinedPart]:
+        return [join for join in self._schedule.joins if join.span.file not in self._finished]
+
+    def unit_done(self, receipt: Receipt) -> None:
+        self._receipts[receipt.unit] = receipt
+
+    def join_done(self, join: JoinedPart, part: Part) -> None:
+        if part.crc32 != self._expected(join).crc32:
+            self.workspace.abort_uploads()
+            raise JobError(
+                f"bytes staged under {self._store.url_of(self.workspace.folder)} were damaged; "
+                "run the command again"
+            )
+        self._joined[join.span.file, join.number] = part
+
+    def finish(self) -> Checkpoint:
+        checkpoint_plan = self._checkpoint_plan
+        if refusal := underflow.refusal(receipt.underflow for receipt in self._receipts.values()):
+            self.workspace.abort_uploads()
+            self.workspace.clear()
+            raise refusal
+        parts = self._parts_by_file()
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            entries = [
+                *pool.map(self._finish_file, parts, parts.values()),
+                *pool.map(self._copy, checkpoint_plan.copies),
+            ]
+        documents = checkpoint_plan.output.documents
+        entries += [self._write(name, text.encode()) for name, text in documents.items()]
+        if damaged := sorted(entry.name for entry in set(checkpoint_plan.expected) - set(entries)):
+            self._store.delete(f"{checkpoint_plan.folder}/{entry.name}" for entry in entries)
+            self.workspace.clear()
+            raise JobError(f"the source's {damaged[0]} is damaged: it fails its checksum")
+        checkpoint = Checkpoint(
+            id=checkpoint_plan.id,
+            folder=checkpoint_plan.folder,
+            recipe=checkpoint_plan.recipe,
+            files=tuple(entries),
+            quantization_error=_summarise(self._receipts.values()),
+        )
+        keep_record(self._store, checkpoint)
+        self.workspace.clear()
+        return checkpoint
+
+    def _is_finished(self, file: int) -> bool:
+        upload, size = self.workspace.uploads[file], self._schedule.files[file].size
+        return self.workspace.is_finished(upload, size)
+
+    def _expected(self, join: JoinedPart) -> Part:
+        """The part as its units made it, before it went through storage."""
+        checksums = [(crc32(join.header), len(join.header))]
+        for staged in join.staged:
+            receipt = self._receipts[staged.unit]
+            checksums.append((receipt.staged_crc32[staged.position], staged.size))
+        return Part(join.number, join.span.size, combine_crc32(checksums))
+
+    def _parts_by_file(self) -> Mapping[int, list[Part]]:
+        parts: dict[int, list[Part]] = {index: [] for index in range(len(self._schedule.files))}
+        for unit in self._schedule.units:
+            for planned, part in zip(unit.parts, self._receipts[unit.index].parts, strict=True):
+                parts[planned.span.file].append(part)
+        for join in self._schedule.joins:
+            file = join.span.file
+            is_finished = file in self._finished
+            parts[file].append(
+                self._expected(join) if is_finished else self._joined[file, join.number]
+            )
+        return parts
+
+    def _finish_file(self, index: int, parts: list[Part]) -> FileEntry:
+        parts = sorted(parts, key=lambda part: part.number)
+        if index not in self._finished:
+            try:
+                self._store.finish_upload(self.workspace.uploads[index], parts)
+            except UploadGoneError:
+                if not self._is_finished(index):
+                    raise
+        file = self._schedule.files[index]
+        checksum = combine_crc32((part.crc32, part.size) for part in parts)
+        return FileEntry(name=file.name, size=file.size, crc32=checksum, rank=file.rank)
+
+    def _copy(self, copy: Copy) -> FileEntry:
+        return self._write(copy.name, open_store(copy.location).read(copy.file))
+
+    def _write(self, name: str, data: bytes) -> FileEntry:
+        self._store.write(f"{self._checkpoint_plan.folder}/{name}", data)
+        return FileEntry(name=name, size=len(data), crc32=crc32(data))
+
+
+def _summarise(receipts: Iterable[Receipt]) -> QuantizationError | None:
+    sums: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for receipt in sorted(receipts, key=lambda receipt: receipt.unit):
+        for path, pair in receipt.errors.items():
+            sums[path].append(pair)
+    if not sums:
+        return None
+
+    def relative(pairs: list[tuple[float, float]]) -> float:
+        error, norm = map(fsum, zip(*pairs, strict=True))
+        return float(f"{sqrt(error / norm):.4g}") if norm else 0.0
+
+    by_tensor = {path: relative(pairs) for path, pairs in sums.items()}
+    worst = sorted(by_tensor, key=lambda path: -by_tensor[path])[:WORST_TENSORS_NAMED]
+    overall = relative([pair for pairs in sums.values() for pair in pairs])
+    return QuantizationError(overall=overall, worst=tuple(worst), by_tensor=by_tensor)

@@ -1,0 +1,112 @@
+"""Converts units and joins parts. Either may be done twice, with the same result."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+
+from shardwright.errors import InputError
+from shardwright.kernels import NonFiniteError
+from shardwright.storage import FileChangedError, Part, UploadGoneError, crc32
+from shardwright.storage.store import MOST_ROUNDS
+from shardwright.transfer import underflow
+from shardwright.transfer.buffers import Arena, UnitBuffers
+from shardwright.transfer.pieces import Piece
+from shardwright.transfer.schedule import DirectPart, JoinedPart, Unit
+from shardwright.transfer.workspace import REQUESTS_IN_FLIGHT, Receipt, Workspace
+
+PARTS_IN_FLIGHT = 8
+
+
+class Converter:
+    """Several threads may call it at once. Each keeps the memory of one unit."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._thread = threading.local()
+        # A unit stages spans for many parts, and one look at its file serves them all.
+        self._staged_file = cache(lambda name: workspace.store.stat(name))
+
+    def convert(self, unit: Unit) -> Receipt:
+        if not hasattr(self._thread, "arena"):
+            self._thread.arena = Arena()
+        buffers = UnitBuffers(unit, self._thread.arena)
+        buffers.fetch_sources()
+        errors: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+        for piece in unit.pieces:
+            if error := _encode(piece, buffers):
+                so_far = errors[piece.path]
+                errors[piece.path] = so_far[0] + error[0], so_far[1] + error[1]
+        findings = (f for piece in unit.pieces for f in underflow.findings(piece, buffers.source))
+        receipt = Receipt(
+            unit=unit.index,
+            parts=self._send(unit, buffers),
+            staged_crc32=[crc32(buffers.output(span).data) for span in unit.staged],
+            errors=errors,
+            underflow=underflow.merged(findings),
+        )
+        self._workspace.file_receipt(receipt)
+        return receipt
+
+    def join(self, part: JoinedPart) -> Part:
+        workspace, store = self._workspace, self._workspace.store
+        data = memoryview(bytearray(part.span.size))
+        data[: len(part.header)] = part.header
+        for _ in range(MOST_ROUNDS):
+            try:
+                self._read_staged(part, data[len(part.header) :])
+                break
+            except FileChangedError:
+                # A job that shares the attempt may be staging the same bytes again.
+                self._staged_file.cache_clear()
+        else:
+            raise store.unsettled(workspace.folder)
+        upload = workspace.uploads[part.span.file]
+        return store.write_part(upload, part.number, part.span.offset, data)
+
+    def _read_staged(self, part: JoinedPart, out: memoryview) -> None:
+        """A large model's scales come in a thousand spans, so the requests go out together."""
+        workspace, store = self._workspace, self._workspace.store
+        names = [workspace.staged_name(staged.unit) for staged in part.staged]
+        with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+            files = list(pool.map(self._staged_file, names))
+            ranges, position = [], 0
+            for staged, name, file in zip(part.staged, names, files, strict=True):
+                if file is None:
+                    # Its receipt would send every later job to it, unless the attempt ends.
+                    workspace.abort_uploads()
+                    raise UploadGoneError(f"{store.url_of(name)} was removed while the job ran")
+                ranges.append((file, staged.offset, out[position : position + staged.size]))
+                position += staged.size
+            list(pool.map(lambda wanted: store.read_into(*wanted), ranges))
+
+    def _send(self, unit: Unit, buffers: UnitBuffers) -> list[Part]:
+        workspace, store = self._workspace, self._workspace.store
+
+        def send(part: DirectPart) -> Part:
+            upload, data = workspace.uploads[part.span.file], buffers.output(part.span).data
+            return store.write_part(upload, part.number, part.span.offset, data)
+
+        with ThreadPoolExecutor(PARTS_IN_FLIGHT) as pool:
+            sent = pool.map(send, unit.parts)
+            if unit.staged:
+                staged = np.concatenate([buffers.output(span) for span in unit.staged])
+                store.write(workspace.staged_name(unit.index), staged.data)
+            return list(sent)
+
+
+def _encode(piece: Piece, buffers: UnitBuffers) -> tuple[float, float] | None:
+    outs = [buffers.output(span) for span in piece.spans]
+    try:
+        return piece.encoding.encode(piece.rows, buffers.source, outs)
+    except NonFiniteError:
+        views = list(piece.rows.views())
+        broken = [view for view in views if not np.isfinite(buffers.source(view)).all()]
+        names = ", ".join(dict.fromkeys(repr(view.tensor.name) for view in broken or views))
+        if broken:
+            raise InputError(f"the tensor {names} holds NaN or infinity") from None
+        raise InputError(
+            f"the tensor {names} has values too large for the dtype; use --dtype bfloat16"
+        ) from None
