@@ -33,7 +33,7 @@ def with_exported_scales(
         assert isinstance(leaf, View)
         export, kinds = _Export(leaf, source), {}
         if weight_scales:
-            kinds = export.kinds(weight_scales == "per-channel")
+            kinds = export.scales(weight_scales == "per-channel")
         if with_cache and export.module.endswith(QKV):
             kinds[CACHE_SCALE] = export.number("scale_y_quant_orig")
         return attach_scales(leaf, kinds)
@@ -48,7 +48,7 @@ class _Export:
         self._floats, self._source = floats, source
         self.module, _, self._rank = floats.tensor.name.rpartition(".weight.")
 
-    def needed_scales(self, by_channel: bool) -> dict[ScaleKind, Expr]:
+    def scales(self, by_channel: bool) -> dict[ScaleKind, Expr]:
         integers = self._tensor(f"weight.int8{'.col' if by_channel else ''}.{self._rank}")
         return {
             INTEGERS: replace(self._floats, tensor=integers),
