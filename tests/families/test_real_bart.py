@@ -16,7 +16,7 @@ ARTICLE = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bart_large_cnn_at_tp_2(tmp_path):
     folder = snapshot_download("facebook/bart-large-cnn", allow_patterns=FILES)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

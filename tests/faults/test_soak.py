@@ -27,7 +27,7 @@ JOBS = {
 }
 SHARES = (5, 3, 2)
 SEEDS = [
-    seed if seed < ROUNDS_IN_CI else pytest.param(seed, marks=pytest.mark.slow)
+    seed if seed < ROUNDS_IN_CI else pytest.param(seed, marks=pytest.mark.exhaustive)
     for seed in range(ROUNDS)
 ]
 events_of_a_whole_job = {}

@@ -99,6 +99,7 @@ def test_compressed_tensors_reads_the_words(bits):
     assert np.square(missed).sum() == pytest.approx(error.squared_error, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_modelopt(tmp_path):
     python = os.environ.get("SHARDWRIGHT_TOOLS_PYTHON")
     if not python:

@@ -88,7 +88,7 @@ def test_compressed_tensors(tmp_path, preset, scheme):
     assert_stands_for(folded, floats, fuses_scales=preset == "FP8", tolerance=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("tool", ["auto_gptq", "auto_awq", "modelopt"])
 def test_tools_that_need_an_environment_of_their_own(tmp_path, tool):
     python = os.environ.get("SHARDWRIGHT_TOOLS_PYTHON")

@@ -92,7 +92,7 @@ def test_zip64_fields(folder, monkeypatch):
     assert_holds(opened(folder), state)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_file_past_four_gibibytes(folder):
     state = {"large": torch.empty(2**32 + 64, dtype=torch.int8), "after": torch.rand(7)}
     save(state, folder / BIN)
