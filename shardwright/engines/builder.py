@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from shardwright.artifact import Artifact, EngineSpec
@@ -13,10 +14,11 @@ from shardwright.options import Release
 
 @dataclass(frozen=True)
 class Built:
-    """`config` is the text of `config.json`, the same from every rank of a stack."""
+    """`config` is the text of `config.json`, which only a stack's first rank has to give."""
 
     config: str
     timing_cache: bytes | None = None
+    log: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ class Builder(ABC):
 
     def takes_prompt_table(self, model: Model) -> bool:
         return True
+
+    def installed_version(self) -> str | None:
+        try:
+            return metadata.version(self.package)
+        except metadata.PackageNotFoundError:
+            return None
+
+    def how_to_install(self, requirement: str) -> str:
+        return f"pip install '{requirement}'"
 
     @abstractmethod
     def releases(self, spec: EngineSpec) -> tuple[Release, Release]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from importlib import metadata
 from pathlib import Path
 
 from shardwright.artifact import Artifact, EngineSpec
@@ -30,25 +29,19 @@ def predicted_build_bytes(spec: EngineSpec, rank_file_bytes: int) -> int:
 
 
 def installed_version(spec: EngineSpec) -> str | None:
-    try:
-        return metadata.version(BUILDERS[spec.builder].package)
-    except metadata.PackageNotFoundError:
-        return None
+    return BUILDERS[spec.builder].installed_version()
 
 
 def check_builder(spec: EngineSpec) -> str:
     """The version of the builder's package, if this process could build for the spec."""
     builder = BUILDERS[spec.builder]
     first, beyond = builder.releases(spec)
-    wanted = "{}>={}.{},<{}.{}".format(builder.package, *first, *beyond)
+    remedy = builder.how_to_install("{}>={}.{},<{}.{}".format(builder.package, *first, *beyond))
     if (version := installed_version(spec)) is None:
-        raise InputError(
-            f"the {spec.builder} builder needs {builder.package}: pip install '{wanted}'"
-        )
+        raise InputError(f"the {spec.builder} builder needs {builder.package}: {remedy}")
     if not first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < beyond:
         raise InputError(
-            f"the {spec.builder} builder cannot use {builder.package} {version}: "
-            f"pip install '{wanted}'"
+            f"the {spec.builder} builder cannot use {builder.package} {version}: {remedy}"
         )
     if builder.needs_gpu and not ((gpu := visible_gpu()) and spec.gpu.admits(gpu)):
         found = f"is {gpu.name}" if gpu else "is missing, or has no driver"

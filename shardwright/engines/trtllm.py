@@ -4,12 +4,13 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from shardwright.artifact import EngineSpec
-from shardwright.blocks import MLP, Attention, Model
+from shardwright.blocks import MLP, Attention, Model, Stack
 from shardwright.engines.builder import Builder, Built, Order
 from shardwright.engines.folder import config_file
+from shardwright.engines.trtllm_process import SETTING, ask_version, run_build
+from shardwright.errors import JobError
 from shardwright.formats import Recipe
 from shardwright.formats.trtllm import rank_file
 from shardwright.formats.trtllm.classes import class_of
@@ -24,6 +25,7 @@ DATA_CENTRE_BLACKWELL = range(100, 120)
 FIRST_RELEASE = (0, 14)
 HEAD_SIZES = (32, 48, 64, 72, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
 """Those of its attention plugin."""
+OUTPUT, CONFIG, TIMINGS = "engines", "config.json", "timing.cache"
 
 
 class TrtLlm(Builder):
@@ -58,39 +60,31 @@ class TrtLlm(Builder):
         major, minor = spec.trtllm.release
         return (major, minor), (major, minor + 1)
 
-    def build(self, order: Order) -> Built:
-        from tensorrt_llm.builder import BuildConfig, ConfigEncoder
-        from tensorrt_llm.commands.build import build_model
-        from tensorrt_llm.models import PretrainedConfig
+    def installed_version(self) -> str | None:
+        return ask_version()
 
-        assert order.spec.trtllm
-        adapters = order.spec.trtllm.model_dump(mode="json", exclude={"release"})
-        adapters |= {"lora_dir": None, "lora_ckpt_source": "hf"}
-        with tempfile.TemporaryDirectory(dir=order.out.parent) as scratch:
-            folder, timings = _download_rank(order, Path(scratch)), Path(scratch, "timing.cache")
+    def how_to_install(self, requirement: str) -> str:
+        return (
+            f"pip install '{requirement}' in an environment of its own, and put its trtllm-build "
+            f"on the PATH or name its python in {SETTING}. infra/Dockerfile.trtllm has both"
+        )
+
+    def build(self, order: Order) -> Built:
+        rank = order.rank.index
+        with tempfile.TemporaryDirectory(dir=order.out.parent) as name:
+            scratch = Path(name)
+            # Paths are relative, because the engine's config records them.
+            checkpoint = _download_rank(order, scratch / "checkpoint").relative_to(scratch)
             if order.timing_cache:
-                timings.write_bytes(order.timing_cache)
-            settings = BuildConfig(
-                **_limits(order),
-                input_timing_cache=str(timings) if order.timing_cache else None,
-                output_timing_cache=str(timings),
-            )
-            if order.stack.role == "encoder":
-                settings.plugin_config.paged_kv_cache = False
-            if adapters["lora_target_modules"]:
-                settings.plugin_config.lora_plugin = "auto"
-            source_model = PretrainedConfig.from_json_file(str(folder / "config.json"))
-            engine = build_model(settings, order.rank.index, str(folder), source_model, **adapters)
-            with order.out.open("wb") as out:
-                out.write(engine.engine)
-            config = engine.config.to_dict()
-            # As recorded, these would name this rank's scratch folder.
-            config["build_config"] |= {"input_timing_cache": None, "output_timing_cache": "cache"}
-            if windows := _windows(order):
-                # Only here: in a checkpoint's config, this key breaks the loader's deep copy.
-                config["pretrained_config"]["runtime_defaults"] = {"max_attention_window": windows}
-            kept = timings.read_bytes() if timings.exists() else None
-        return Built(json.dumps(config, indent=4, cls=ConfigEncoder) + "\n", kept)
+                (scratch / TIMINGS).write_bytes(order.timing_cache)
+            log = run_build(rank, _arguments(order, checkpoint), scratch)
+            engine, config = scratch / OUTPUT / f"rank{rank}.engine", scratch / OUTPUT / CONFIG
+            for path in (engine, config) if rank == 0 else (engine,):
+                if not (path.is_file() and path.stat().st_size):
+                    raise JobError(f"trtllm-build of rank {rank} ended without writing {path.name}")
+            engine.replace(order.out)
+            timings = (scratch / TIMINGS).read_bytes() if (scratch / TIMINGS).exists() else None
+            return Built(_with_windows(config, order) if rank == 0 else "", timings, log)
 
 
 def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
@@ -121,11 +115,18 @@ def _unbuildable(model: Model, recipe: Recipe) -> Iterator[str]:
             )
 
 
-def _windows(order: Order) -> list[int] | None:
+def attention_windows(stack: Stack, longest: int) -> list[int] | None:
     """Each layer's, if any is shorter than the longest sequence."""
-    longest = order.spec.limits.max_seq_len
-    windows = [min(block.window or longest, longest) for block in order.stack.self_attentions]
+    windows = [min(block.window or longest, longest) for block in stack.self_attentions]
     return windows if min(windows) < longest else None
+
+
+def _with_windows(path: Path, order: Order) -> str:
+    config = json.loads(path.read_bytes())
+    if windows := attention_windows(order.stack, order.spec.limits.max_seq_len):
+        # Only here: in a checkpoint's config, this key breaks the loader's deep copy.
+        config["pretrained_config"]["runtime_defaults"] = {"max_attention_window": windows}
+    return json.dumps(config, indent=4) + "\n"
 
 
 def _download_rank(order: Order, scratch: Path) -> Path:
@@ -139,14 +140,22 @@ def _download_rank(order: Order, scratch: Path) -> Path:
     return (scratch / config).parent
 
 
-def _limits(order: Order) -> dict[str, Any]:
-    limits = order.spec.limits
-    settings = limits.model_dump() | {
+def _arguments(order: Order, checkpoint: Path) -> list[str]:
+    limits, settings = order.spec.limits, order.spec.trtllm
+    assert settings
+    options = limits.model_dump() | {
         "max_num_tokens": limits.max_batch_size * limits.max_input_len,
-        "opt_batch_size": limits.max_batch_size,
+        "checkpoint_dir": checkpoint,
+        "output_dir": OUTPUT,
+        "input_timing_cache": TIMINGS,
+        "output_timing_cache": TIMINGS,
     }
     if order.stack.role == "encoder":
-        return settings | {"max_seq_len": limits.max_input_len}
-    if order.stack.has_cross_attention:
-        return settings | {"max_input_len": 1, "max_encoder_input_len": limits.max_input_len}
-    return settings
+        options |= {"max_seq_len": limits.max_input_len, "paged_kv_cache": "disable"}
+    elif order.stack.has_cross_attention:
+        options |= {"max_input_len": 1, "max_encoder_input_len": limits.max_input_len}
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    if modules := settings.lora_target_modules:
+        arguments += ["--lora_plugin=auto", f"--max_lora_rank={settings.max_lora_rank}"]
+        arguments += ["--lora_target_modules", *modules]
+    return arguments

@@ -129,13 +129,8 @@ def test_the_installed_rtx_passes_the_check():
     ],
 )
 def test_a_wrong_machine_is_named(monkeypatch, builder, version, gpu, message):
-    def installed(package):
-        if version is None:
-            raise metadata.PackageNotFoundError(package)
-        return version
-
     spec = spec_of("H100", builder=builder)
-    monkeypatch.setattr(builders.metadata, "version", installed)
+    monkeypatch.setattr(builders.BUILDERS[builder], "installed_version", lambda: version)
     monkeypatch.setattr(builders, "visible_gpu", lambda: gpu and parse_gpu(gpu))
     with pytest.raises(InputError, match=message):
         check_builder(spec)

@@ -1,0 +1,1 @@
+"""Programs for NVIDIA's Python environment. They import nothing of Shardwright."""
