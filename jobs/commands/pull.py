@@ -7,12 +7,14 @@ from typing import Annotated, NamedTuple
 from cyclopts import Parameter
 
 from shardwright import engines
-from shardwright.artifact import EngineSpec, open_artifact, pulling
+from shardwright.artifact import Artifact, EngineSpec, open_artifact, pulling
+from shardwright.engines import triton_repository
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.commands.reach import Reach, options_of
 from shardwright.jobs.progress import log, step
+from shardwright.jobs.serving import serving_command
 from shardwright.jobs.summaries import manifest_text
 from shardwright.planning.recipe import layouts
 from shardwright.planning.schemes import FIRST_SM_WITH_FP4, require_fp8
@@ -31,6 +33,7 @@ def pull(
     /,
     *,
     rank: list[int] | None = None,
+    triton: bool = False,
     gpu: str | None = None,
     tensorrt_version: str | None = None,
     strict: bool = False,
@@ -47,6 +50,8 @@ def pull(
         The local folder to hold manifest.json, checkpoint/ and engines/.
     rank
         Only this rank's files, and the shared ones. May be repeated.
+    triton
+        Also write triton/, a model repository for the engines of --builder trtllm.
     gpu
         The GPU that will serve. By default this machine's.
     tensorrt_version
@@ -61,6 +66,7 @@ def pull(
     if scheme_of(url := locate(folder).url) != "file":
         raise InputError(f"pull writes to a local folder, not to {url}")
     target, artifact = Path(url), open_artifact(options_of(reach).locate_dest(dest))
+    repository = _repository(artifact, target) if triton else None
     files = pulling.wanted_files(artifact.manifest, rank or (), target)
     host = parse_gpu(gpu) if gpu else engines.visible_gpu()
     problems: list[_Problem] = []
@@ -76,8 +82,16 @@ def pull(
     for problem in problems:
         log.warning(problem.text)
     with step("pull", sum(wanted.entry.size for wanted in files)) as advance:
-        pulling.pull(artifact, files, target, advance)
+        pulling.pull(artifact, files, target, advance, repository)
     print(manifest_text(open_artifact(target).manifest, url))
+
+
+def _repository(artifact: Artifact, target: Path) -> dict[str, str]:
+    if reason := triton_repository.misfit(artifact.manifest):
+        command = serving_command(artifact.manifest, artifact.location.url)
+        other = f"This serves the artifact: {command}" if command else "Leave out --triton"
+        raise InputError(f"nothing was downloaded: {reason}. {other}")
+    return triton_repository.repository(artifact.manifest, target)
 
 
 def _checkpoint_problems(recipe: Recipe, host: Gpu) -> Iterator[_Problem]:

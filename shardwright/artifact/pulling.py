@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shardwright.artifact.artifact import MANIFEST, Artifact, find_manifest
 from shardwright.artifact.manifest import FileEntry, Manifest
 from shardwright.errors import InputError, JobError
-from shardwright.storage import File, Location, download, open_store
+from shardwright.storage import File, Location, crc32, download, open_store
 from shardwright.storage.local_files import explained, locked, make_folder, sync
 from shardwright.storage.locations import place_of
 from shardwright.storage.transfers import crc32_of
@@ -22,6 +22,9 @@ STAGING = ".pulling"
 REPLACED = "replaced.json"
 """In the staging folder: the earlier pull's manifest, while its files are being replaced."""
 FILES_IN_FLIGHT = 4
+TRITON = "triton"
+STAMP = b"# Written by `shardwright pull --triton`. CRC-32 of the lines below: "
+"""No manifest lists the model repository's files, so each says that it is a pull's, unedited."""
 
 
 class Wanted(NamedTuple):
@@ -37,7 +40,7 @@ def wanted_files(manifest: Manifest, ranks: Collection[int], target: Path) -> li
     count = manifest.checkpoint.recipe.split.world_size
     if beyond := [rank for rank in ranks if not 0 <= rank < count]:
         raise InputError(f"there is no rank {beyond[0]}: --rank can be 0 to {count - 1}")
-    is_same = any(m.holds_same_files(_as_pulled(manifest)) for m in _earlier_pulls(target)[:1])
+    is_same = _holds(target, manifest)
     return [
         Wanted(record.folder, entry, f"{folder}/{entry.name}")
         for record, folder in zip(manifest.folders, FOLDERS, strict=False)
@@ -49,9 +52,19 @@ def wanted_files(manifest: Manifest, ranks: Collection[int], target: Path) -> li
 
 
 def pull(
-    artifact: Artifact, files: list[Wanted], target: Path, progress: Callable[[int], object]
+    artifact: Artifact,
+    files: list[Wanted],
+    target: Path,
+    progress: Callable[[int], object],
+    repository: Mapping[str, str] | None = None,
 ) -> None:
-    """A folder that exists may be a mount point, so its new contents are staged inside it."""
+    """A folder that exists may be a mount point, so its new contents are staged inside it.
+
+    `repository` is the text of each file to write under `triton/`.
+    """
+    made = {
+        f"{TRITON}/{name}": _stamped(text.encode()) for name, text in (repository or {}).items()
+    }
     target = Path(os.path.realpath(target))
     staging = target / STAGING if target.exists() else target.with_name(f".{target.name}{STAGING}")
     lock = staging.with_name(f"{staging.name}.lock")
@@ -70,23 +83,33 @@ def pull(
         download(artifact.store, file, staged(wanted.name), wanted.entry.crc32, progress)
 
     with explained("write", target):
-        _check_links(artifact, target, staging)
+        _check_links(artifact, target, staging, (*FOLDERS, TRITON) if made else FOLDERS)
         make_folder(staging.parent)
         with locked(lock):
             try:
                 kept, _ = _kept_and_stale(target, files)
+                _stale_repository(target, artifact.manifest, made)
                 progress(sum(wanted.entry.size for wanted in files if wanted.name in kept))
                 missing = [wanted for wanted in files if wanted.name not in kept]
                 with ThreadPoolExecutor(FILES_IN_FLIGHT) as pool:
                     list(pool.map(fetch, missing))
                 moves = {staged(wanted.name): target / wanted.name for wanted in missing}
+                for name, content in made.items():
+                    path = staged(name)
+                    open_store(Location(str(path.parent))).write(path.name, content)
+                    moves[path] = target / name
                 # The download may have taken hours, so the folder is looked at again.
                 still_kept, stale = _kept_and_stale(target, files)
                 if still_kept != kept:
                     raise JobError(f"{target} changed during the pull; run the command again")
+                stale += _stale_repository(target, artifact.manifest, made)
                 _install(_as_pulled(artifact.manifest), moves, stale, staging, target)
             finally:
                 lock.unlink()
+
+
+def _holds(target: Path, manifest: Manifest) -> bool:
+    return any(m.holds_same_files(_as_pulled(manifest)) for m in _earlier_pulls(target)[:1])
 
 
 def _as_pulled(manifest: Manifest) -> Manifest:
@@ -103,8 +126,8 @@ def _staging_of(folder: Path, staging: Path) -> Path:
     return staging / folder.name
 
 
-def _check_links(artifact: Artifact, target: Path, staging: Path) -> None:
-    places = {target / name: place_of(Location(str(target / name))) for name in FOLDERS}
+def _check_links(artifact: Artifact, target: Path, staging: Path, names: Collection[str]) -> None:
+    places = {target / name: place_of(Location(str(target / name))) for name in names}
     for folder, place in places.items():
         others = [other for path, other in places.items() if path != folder]
         if folder.is_symlink():
@@ -162,6 +185,36 @@ def _kept_and_stale(target: Path, files: list[Wanted]) -> tuple[set[str], list[P
     return kept, stale
 
 
+def _stamped(content: bytes) -> bytes:
+    return b"%b%08x\n%b" % (STAMP, crc32(content), content)
+
+
+def _stale_repository(target: Path, manifest: Manifest, made: Collection[str]) -> list[Path]:
+    """A pull's repository goes with its artifact. One that the user wrote stays, or is refused."""
+    if not made and (not _earlier_pulls(target) or _holds(target, manifest)):
+        return []
+    stale = []
+    for path in _entries(target / TRITON):
+        # Triton's Python writes these as it loads a model.
+        if path.parent.name == "__pycache__":
+            continue
+        if path.is_symlink() or not _has_stamp(path):
+            if made:
+                raise _not_ours(path, "is not from a pull")
+        elif (content := path.read_bytes()) == _stamped(content.partition(b"\n")[2]):
+            stale.append(path)
+        else:
+            raise _not_ours(path, "was edited or damaged after it was pulled")
+    return stale
+
+
+def _has_stamp(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(STAMP)) == STAMP
+
+
 def _entries(folder: Path) -> Iterator[Path]:
     """Files and links, at any depth. `folder` itself may be a link."""
     if folder.is_dir():
@@ -213,7 +266,8 @@ def _install(
         sync(path.parent)
     (journal / MANIFEST).rename(target / MANIFEST)
     sync(target)
-    for folder in (*(_staging_of(target / name, staging) for name in FOLDERS), staging, journal):
+    stagings = (_staging_of(target / name, staging) for name in (*FOLDERS, TRITON))
+    for folder in (*stagings, staging, journal):
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
 
