@@ -39,7 +39,8 @@ class BuilderActor(Worker):
                 f"builder, and the job uses {spec.builder_version}. Install one version everywhere"
             )
 
-    def build(self, order: EngineOrder) -> FileEntry:
+    def build(self, order: EngineOrder) -> tuple[FileEntry, tuple[str, ...]]:
+        """Returns the stored engine, and the builder's log."""
         store, manifest = self._artifact.store, self._artifact.manifest
         model, stack = self._artifact.model, self._artifact.model.stacks[order.stack]
         rank = Rank(manifest.checkpoint.recipe.split, order.rank)
@@ -54,7 +55,7 @@ class BuilderActor(Worker):
             claim = store_once(store, f"{self._folder}/{name}", path)
         if built.timing_cache:
             store.write(self._timings, built.timing_cache)
-        return FileEntry(name=name, size=claim.size, crc32=claim.crc32, rank=order.rank)
+        return FileEntry(name=name, size=claim.size, crc32=claim.crc32, rank=order.rank), built.log
 
     def _cache(self) -> bytes | None:
         found = self._artifact.store.read_latest(self._timings)

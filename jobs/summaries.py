@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from shardwright.artifact import Limits, Manifest, Verification
 from shardwright.formats import Recipe
 from shardwright.jobs.forecast.plan import Plan
+from shardwright.jobs.serving import serving_command
 from shardwright.jobs.steps.provenance import provenance_rows
 from shardwright.jobs.wording import printable, size_text
 
@@ -46,8 +47,8 @@ def plan_text(plan: Plan) -> str:
     return f"{table(rows)}\n\n{table([('rank', 'tp', 'pp', 'layers', 'size'), *ranks])}"
 
 
-def manifest_text(manifest: Manifest, url: str) -> str:
-    """`url` is the artifact's folder."""
+def manifest_text(manifest: Manifest, url: str, dest: str | None = None) -> str:
+    """`url` is the artifact's folder, and `dest` the manifest if one was named."""
     checkpoint = manifest.checkpoint
     rows = [("model", f"{manifest.model.family}, from {manifest.source.url}")]
     rows += _recipe_rows(checkpoint.recipe)
@@ -71,6 +72,8 @@ def manifest_text(manifest: Manifest, url: str) -> str:
         *(("caveat", caveat) for caveat in manifest.caveats),
         ("manifest", f"{url}/manifest.json, made {manifest.created:%Y-%m-%d %H:%M:%S} UTC"),
     ]
+    if command := serving_command(manifest, url, dest):
+        rows.append(("serve", command))
     return table(rows)
 
 

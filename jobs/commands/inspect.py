@@ -16,6 +16,8 @@ def inspect(dest: str, *, as_json: Json = False, reach: Reach = None) -> None:
     as_json
         Print the whole manifest.
     """
-    artifact = open_artifact(options_of(reach).locate_dest(dest))
+    artifact = open_artifact(named := options_of(reach).locate_dest(dest))
     manifest, url = artifact.manifest, artifact.location.url
-    print(manifest.model_dump_json(indent=2) if as_json else manifest_text(manifest, url))
+    print(
+        manifest.model_dump_json(indent=2) if as_json else manifest_text(manifest, url, named.url)
+    )

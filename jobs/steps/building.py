@@ -54,7 +54,9 @@ def build_engines(artifact: Artifact, spec: EngineSpec, folder: str, options: Op
         locations=(store.location,),
     )
     with step("build", sum(sizes.values()), sum(map(sizes.__getitem__, built))) as advance, pool:
-        for order, entry in pool.map("build", left):
+        for order, (entry, lines) in pool.map("build", left):
+            for line in lines:
+                log.info(f"{entry.name}: {line}")
             built[order] = entry
             advance(sizes[order])
             metrics.count("engines", 1)

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.engines.trtllm_environment import write_environment
 from tests.faults.destinations import Prefix, manifest_of, published
 from tests.faults.rig import HERE
+from tests.support.families import tiny_source
 
 ROOM_FOR_ONE_BUILD = 6 << 30
 
@@ -84,6 +86,17 @@ def test_ranks_go_in_waves_on_the_clusters_gpu(fleet, h100, small, s3, hold):
     assert fleet.build(small, s3.url, "--tp", 2, "--pp", 2).steps() == []
     fleet.build(small, s3.url)
     assert h100.builds()[4]["timings"] >= 2
+
+
+def test_trtllm_builds_in_its_own_environment(fleet, h100, s3, tmp_path):
+    env = {"SHARDWRIGHT_TRTLLM_PYTHON": str(write_environment(tmp_path / "env") / "python")}
+    job = fleet.start(
+        tiny_source("llama").folder, s3.url, "--builder", "trtllm", "--tp", 2, env=env
+    )
+    job.finish()
+    assert "rank1.engine: [TRT-LLM] built rank 1" in job.stderr
+    assert len(published(s3, "engines")) == 3
+    assert manifest_of(s3)["engines"]["spec"]["builder_version"] == "1.2.1"
 
 
 @pytest.mark.parametrize(

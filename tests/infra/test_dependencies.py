@@ -11,7 +11,12 @@ from tests.infra.files import ROOT
 from tests.support.synthetic import write_llama
 
 FOLDERS = "shardwright", "actors", "jobs", "models"
-BROUGHT_BY_OTHERS = {"nccl": "nccl4py", "tensorrt_llm": "NVIDIA's image", "triton": "torch"}
+BROUGHT_BY_OTHERS = {
+    "nccl": "nccl4py",
+    "tensorrt_llm": "NVIDIA's image",
+    "triton": "torch",
+    "triton_python_backend_utils": "Triton server",
+}
 NOT_IMPORTED = {"boto3": "for `ray up`", "tensorrt-rtx": "loaded by its name"}
 
 
