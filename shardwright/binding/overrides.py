@@ -1,5 +1,6 @@
-"""Refuses a key of `--config` that would leave the source's own setting in force, unnoticed."""
+"""Refuses a key of `--config` that would have no effect, or that holds a secret."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -7,6 +8,7 @@ from typing import Any, NoReturn
 
 from shardwright.binding.config import Config
 from shardwright.errors import InputError
+from shardwright.redaction import redacted
 from shardwright.sources.settings import GENERATION_KEY, NEW_ROPE, OLD_ROPE, QUANTIZATION_KEYS
 
 _IN_ROPE = """
@@ -34,9 +36,21 @@ NO_ARITHMETIC = re.compile(
     r"tokenizer_class|gradient_checkpointing|max_model_len|model_max_length|n_ctx"
 )
 """What trainers, servers or other steps of a job read, and no family does."""
+OUTER_KEY = re.compile(r"model_type|tie_word_embeddings|decoder|\w+_config")
 CHECKED_BY_ITS_READER = "fastertransformer_gpt"
 """A config.ini has a closed set of keys."""
 SECTIONS = ("text_config", "decoder", "attn_config", "ffn_config", OLD_ROPE, NEW_ROPE)
+
+
+def refuse_secrets(overrides: Mapping[str, Any]) -> None:
+    """They cannot just be hidden, since verification applies the recorded overrides again."""
+    for key, value in overrides.items():
+        text = json.dumps({key: value}, default=str)
+        if redacted(text) != text:
+            raise InputError(
+                f"--config sets {key!r:.80} to what looks like a secret, and the manifest would "
+                "record it. Leave it out"
+            )
 
 
 def refuse_misspelt(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -51,6 +65,7 @@ def refuse_misspelt(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     _refuse_near_misses(overrides, COMMON_KEYS)
     if not _is_whole(overrides):
         _refuse_idle_rope(config, overrides)
+        _refuse_outside_section(config, overrides)
 
 
 def refuse_unread(config: Config, overrides: Mapping[str, Any]) -> None:
@@ -80,6 +95,19 @@ def _refuse_idle_rope(config: Mapping[str, Any], overrides: Mapping[str, Any]) -
     has_factor = any("factor" in overrides[key] for key in given if key != "rope_theta")
     if has_factor and (section.get("rope_type") or section.get("type")) in (None, "default"):
         raise InputError("--config sets a rope factor without a rope_type, such as yarn or linear")
+
+
+def _refuse_outside_section(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+    """A model with a vision tower reads its decoder's settings only from their own section."""
+    section = next((s for s in ("text_config", "decoder") if isinstance(config.get(s), dict)), None)
+    if section is None:
+        return
+    inner = config[section]
+    for key, value in overrides.items():
+        is_decoders = key in inner or key in COMMON_KEYS
+        is_read_outside = any(p.fullmatch(key) for p in (NO_ARITHMETIC, GENERATION_KEY, OUTER_KEY))
+        if is_decoders and not is_read_outside and inner.get(key) != value:
+            raise InputError(f"--config sets {key!r:.80}, which belongs inside {section}")
 
 
 def _is_whole(overrides: Mapping[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from shardwright import models
 from shardwright.artifact.manifest import Origin, SourceFile
 from shardwright.binding.buffers import check
 from shardwright.binding.outline import outline_of
-from shardwright.binding.overrides import refuse_misspelt
+from shardwright.binding.overrides import refuse_misspelt, refuse_secrets
 from shardwright.blocks import Model, Outline
 from shardwright.errors import InputError, UnsupportedError
 from shardwright.formats.hf.options import refuse_for_ranks
@@ -49,6 +49,7 @@ def describe_source(location: Location, options: Options) -> SourceModel:
     if options.format != "hf":
         refuse_for_ranks(options)
     overrides = read_settings(options.locate_input(options.config)) if options.config else {}
+    refuse_secrets(overrides)
     in_source, in_adapter = Ignoring(options.ignore), Ignoring(options.ignore)
     source = open_source(location, overrides, in_source)
     adapter = open_adapter(options.locate_input(options.lora), in_adapter) if options.lora else None

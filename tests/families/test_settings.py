@@ -116,11 +116,15 @@ def test_dbrx_is_given_its_theta_where_transformers_5_looks():
         ({"rope_scaling": {"factor": 4.0}}, "hf", "factor without a rope_type"),
         (YARN, "hf", "belongs inside rope_scaling"),
         ({"quantization_config": {"bits": 4}}, "hf", "not quantised; --quant"),
+        ({"hf_token": "hush"}, "hf", "'hf_token' to what looks like a secret"),
+        ({"_name_or_path": "s3://key:hush@bucket"}, "trtllm", "looks like a secret"),
         ({"rope_base": 5e5}, "trtllm", "'rope_base', which this model makes no use of"),
         ({"sliding_window": 5}, "trtllm", "Did you mean use_sliding_window"),
     ],
 )
-def test_an_override_without_effect_is_refused(overrides, output, message, tmp_path):
+def test_an_override_without_effect_or_with_a_secret_is_refused(
+    overrides, output, message, tmp_path
+):
     with pytest.raises(InputError, match=message):
         overridden(tiny_source("qwen2").folder, tmp_path, overrides, format=output)
 
