@@ -97,9 +97,10 @@ def _recipe_rows(recipe: Recipe) -> list[Row]:
 
 
 def _quantization_rows(recipe: Recipe) -> list[Row]:
-    settings = {k: v for k, v in vars(recipe.scheme).items() if v and k != "name"}
+    settings = {k: v for k, v in vars(recipe.scheme).items() if v and k not in ("name", "roles")}
     stated = [f"{k.replace('_', ' ')} {v}" for k, v in settings.items() if "layout" not in k]
     rows = {
+        "by role": ", ".join(f"{role} {name}" for role, name in recipe.scheme.roles),
         "scales": ", ".join(stated),
         "excluded": recipe.excluded and f"{len(recipe.excluded)}, from {recipe.excluded[0]} on",
         "KV cache": recipe.kv_cache,

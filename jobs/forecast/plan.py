@@ -20,6 +20,7 @@ from shardwright.jobs.steps.planning import (
 )
 from shardwright.options import Options
 from shardwright.planning import CheckpointPlan, SourceModel, needs_gpu_for_layout
+from shardwright.planning.recipe import dtype_depends_on_gpu
 from shardwright.sources.side_files import left_out
 from shardwright.storage import Location
 from shardwright.storage.store import S3_MIN_PART_BYTES
@@ -111,8 +112,6 @@ def plan_of(
     checkpoint_plan, spec = job_plan.checkpoint_plan, job_plan.engine_spec
     work = schedule(checkpoint_plan.output.tensor_files, S3_MIN_PART_BYTES)
     sizes = {file.name: file.size for file in work.files}
-    blocks = subject.blocks if isinstance(subject, SourceModel) else None
-    is_open = stands_in and (blocks is None or needs_gpu_for_layout(blocks, options))
     ignored = subject.ignored if isinstance(subject, SourceModel) else {}
     origins = filter(None, (checkpoint_plan.origin, checkpoint_plan.adapter))
     on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
@@ -129,7 +128,9 @@ def plan_of(
         family=checkpoint_plan.model.family,
         gpu=gpu.name if gpu else None,
         recipe=checkpoint_plan.recipe,
-        checkpoint_id=None if is_open else checkpoint_plan.id,
+        checkpoint_id=None
+        if stands_in and _bytes_depend_on_gpu(subject, options)
+        else checkpoint_plan.id,
         ranks=ranks,
         files=sizes,
         read_bytes=sum(unit.read_bytes for unit in work.units),
@@ -149,6 +150,13 @@ def plan_of(
         step_seconds=seconds,
         gpu_fit=gpu_fit(options.gpu or gpu.name, job_plan, rank_bytes, options) if gpu else None,
     )
+
+
+def _bytes_depend_on_gpu(subject: Subject, options: Options) -> bool:
+    if not isinstance(subject, SourceModel) or subject.blocks is None:
+        return True
+    blocks, config = subject.blocks, subject.source.config
+    return needs_gpu_for_layout(blocks, options) or dtype_depends_on_gpu(blocks, config, options)
 
 
 def _steps(job_plan: JobPlan, options: Options) -> tuple[Step, ...]:

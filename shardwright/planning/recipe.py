@@ -9,7 +9,7 @@ from typing import Any, cast
 from shardwright.blocks import Experts, Model, Split
 from shardwright.errors import InputError
 from shardwright.formats import Recipe, RuntimeAdapters
-from shardwright.gpus import Gpu
+from shardwright.gpus import Gpu, parse_gpu
 from shardwright.kernels.layouts import Layout, layout_for
 from shardwright.options import Options, Release
 from shardwright.planning.dtype import default_dtype
@@ -51,6 +51,13 @@ def settle(model: Model, config: Mapping[str, Any], options: Options, gpu: Gpu |
 
 def needs_gpu_for_layout(model: Model, options: Options) -> bool:
     return is_laid_out(model, options) and options.layout is None
+
+
+def dtype_depends_on_gpu(model: Model, config: Mapping[str, Any], options: Options) -> bool:
+    """A float32 source becomes bfloat16 only on a GPU that has it."""
+    stored, gpus = _stored_dtype(model), (None, parse_gpu("T4"))
+    defaults = {default_dtype(stored, config, gpu, options.layout) for gpu in gpus}
+    return options.dtype is None and len(defaults) > 1
 
 
 def _stored_elements(model: Model) -> Counter[str]:

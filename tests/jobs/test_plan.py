@@ -57,3 +57,8 @@ def test_a_mistyped_override_is_refused(run, llama, tmp_path):
     (tmp_path / "fix.json").write_text(json.dumps({"rope_thetha": 5e5, "rms_norm_eps": 1e-5}))
     said = run("plan", llama, "--config", tmp_path / "fix.json", status=2).err
     assert "'rope_thetha', which this model makes no use of. Did you mean rope_theta?" in said
+
+
+def test_mixed_formats_are_shown_by_role(run, llama):
+    text = run("plan", llama, "--format", "hf", "--quant", "attention=fp8,mlp=int4").out
+    assert "attention fp8-dynamic, mlp int4-group" in text

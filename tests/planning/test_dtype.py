@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import shardwright
-from tests.support.families import write_source
+from tests.support.families import tiny_source, write_source
 from tests.support.local import convert_locally
 
 
@@ -50,3 +50,10 @@ def test_activations_beyond_float16_stay_finite_in_transformers(tmp_path):
 
     assert is_finite(format="hf")
     assert not is_finite(format="hf", dtype="float16")
+
+
+def test_the_id_waits_for_the_gpu_that_decides_the_dtype():
+    folder = tiny_source("llama").folder
+    assert shardwright.plan(folder).checkpoint_id is None
+    assert shardwright.plan(folder, dtype="bfloat16").checkpoint_id
+    assert shardwright.plan(tiny_source("gpt2").folder).checkpoint_id
