@@ -17,8 +17,10 @@ from shardwright.sources.reading import (
 )
 from shardwright.sources.source import Source
 from shardwright.sources.tokenizer import (
+    ADDED_TOKENS,
     GENERATION_CONFIG,
     PROCESSOR_TEMPLATE,
+    SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
     TOKENIZER_SETTINGS,
@@ -126,19 +128,44 @@ def _overlaid(lower: Files, upper: Files) -> Files:
         lower = _only(lower, lambda name: not is_vocabulary(name) and name not in VOCABULARY_PARTS)
     if TOKENIZER_CONFIG in upper:
         lower = _only(lower, lambda name: name not in TOKENIZER_SETTINGS)
+    else:
+        _refuse_outranked_tokens(_settings(lower), upper)
     # A template's own file outranks tokenizer_config.json, and a named one outranks the default.
     if TEMPLATE in upper or _settings(upper).get("chat_template"):
         lower = _only(lower, lambda name: not is_template(name))
     elif legacy := upper.get(PROCESSOR_TEMPLATE):
         stale = _settings(lower).get("chat_template")
         if stale and stale != legacy.read_object().get("chat_template"):
-            raise InputError(
-                f"{legacy.location.url} has its chat template in {PROCESSOR_TEMPLATE}, which the "
-                f"base model's {TOKENIZER_CONFIG} outranks. Save it as {TEMPLATE}, or leave it out "
-                f"with --ignore {PROCESSOR_TEMPLATE}"
-            )
+            raise _outranked(legacy, "chat template", f"Save it as {TEMPLATE}")
         lower = _only(lower, lambda name: not is_template(name))
     return lower | upper
+
+
+def _refuse_outranked_tokens(settings: dict[str, Any], upper: Files) -> None:
+    """transformers skips the older files of tokens if the settings list the added tokens."""
+
+    def text(token: Any) -> Any:
+        if isinstance(token, list):
+            return list(map(text, token))
+        return token.get("content") if isinstance(token, dict) else token
+
+    if not isinstance(listed := settings.get("added_tokens_decoder"), dict):
+        return
+    if copy := upper.get(SPECIAL_TOKENS):
+        tokens = copy.read_object(limits.TOKENIZER_FILE_BYTES).items()
+        if any(text(token) != text(settings.get(key)) for key, token in tokens):
+            raise _outranked(copy, "special tokens")
+    if (copy := upper.get(ADDED_TOKENS)) and "tokenizer.json" not in upper:
+        tokens = copy.read_object(limits.TOKENIZER_FILE_BYTES).items()
+        if any(text(listed.get(str(number))) != token for token, number in tokens):
+            raise _outranked(copy, "added tokens")
+
+
+def _outranked(copy: Copy, what: str, cure: str = "Save the whole tokenizer there") -> InputError:
+    return InputError(
+        f"{copy.location.url} has its {what} in {copy.name}, which the base model's "
+        f"{TOKENIZER_CONFIG} outranks. {cure}, or leave it out with --ignore {copy.name}"
+    )
 
 
 def _check(copies: list[Copy]) -> None:

@@ -20,13 +20,14 @@ RARER_VOCABULARY = re.compile(
     r"[^./][^/]*\.(tiktoken|spm)|tokenizer\.model\.v\w+|tokenizer(\.[0-9]+)+\.json"
     r"|(tiktoken|sentencepiece|spm|spm_char)\.model|prophetnet\.tokenizer"
 )
+ADDED_TOKENS, SPECIAL_TOKENS = "added_tokens.json", "special_tokens_map.json"
 VOCABULARY_PARTS = (
-    *("added_tokens.json", "merges.txt", "bpe.codes", "vocab.bpe", "encoder.json", "dict.txt"),
+    *(ADDED_TOKENS, "merges.txt", "bpe.codes", "vocab.bpe", "encoder.json", "dict.txt"),
     *("normalizer.json", "emoji.json", "byte_maps.json", "entity_vocab.json", "target_vocab.json"),
     *("vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json"),
 )
 TOKENIZER_CONFIG = "tokenizer_config.json"
-TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json")
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS)
 TEMPLATE, PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 NAMED_TEMPLATE = re.compile(rf"{TEMPLATES_FOLDER}/[^./][^/]*\.jinja")
 GENERATION_CONFIG = "generation_config.json"

@@ -163,6 +163,22 @@ def test_a_template_that_no_tokenizer_would_read(source, lora):
     assert "Save it as chat_template.jinja" in refused(source, lora=lora)
 
 
+@pytest.mark.parametrize(
+    ("name", "same", "other"),
+    [
+        ("special_tokens_map.json", {"eos_token": {"content": "b"}}, {"eos_token": "c"}),
+        ("added_tokens.json", {"b": 1}, {"b": 1, "c": 2}),
+    ],
+)
+def test_tokens_that_no_tokenizer_would_read(source, lora, name, same, other):
+    settings = {"eos_token": "b", "added_tokens_decoder": {"1": {"content": "b"}}}
+    write_json(source / "tokenizer_config.json", settings)
+    write_json(lora / name, same)
+    assert name in {copy.name for copy in plan_of_checkpoint(source, lora=lora).copies}
+    write_json(lora / name, other)
+    assert "Save the whole tokenizer there" in refused(source, lora=lora)
+
+
 def test_no_vocabulary_of_the_base_outlives_the_adapters(source, lora):
     save_tokenizer(source)
     write(source, "added_tokens.json")
