@@ -7,6 +7,7 @@ from shardwright.weights.scales import INPUT_SCALE
 from shardwright.weights.weight import Weight
 
 LOAD_DEQUANTIZED = "quantization_config=CompressedTensorsConfig(dequantize=True)"
+WITH_STACKED_EXPERTS = ("gemma4", "gemma4_text", "qwen3_vl_moe")
 
 
 def caveats(family: str, table: Sequence[Weight]) -> Iterator[str]:
@@ -22,6 +23,11 @@ def caveats(family: str, table: Sequence[Weight]) -> Iterator[str]:
         yield (
             "transformers 5.27 drops the global scales of NVFP4 experts without an error. Serve "
             "this folder with vLLM, SGLang or TensorRT-LLM."
+        )
+    if family in WITH_STACKED_EXPERTS and any(w.role == "experts" and w.quant for w in written):
+        yield (
+            "transformers 5.27 reads this family's experts only as stacked floats, and fills these "
+            "at random. Serve this folder with vLLM, or give --exclude experts."
         )
     if not any(weight.quant and weight.quant.weights.is_integer for weight in table):
         return

@@ -30,6 +30,8 @@ def ignore_list(table: Sequence[Weight], with_head: bool = True) -> list[str]:
             patterns.append(
                 _below(draft[0] if draft else inside if tower in quantized_steps else tower)
             )
+        elif weight.role == "carried" and (block := _float_block(inside, quantized_steps)):
+            patterns.append(_below(block))
         elif not weight.name.startswith(PLAIN_ROOTS):
             is_never_quantized = _end(weight) not in quantized_ends
             patterns.append(_below(_end(weight) if is_never_quantized else inside))
@@ -56,6 +58,12 @@ def _in_floats(table: Sequence[Weight]) -> Iterator[Weight]:
         is_matrix = len(weight.value.shape) == 2 and weight.name.endswith(".weight")
         if not weight.quant and weight.role != "table" and (is_matrix or weight.role == "experts"):
             yield weight
+
+
+def _float_block(module: str, quantized_steps: set[str]) -> str | None:
+    """A block around the module with nothing quantised in it. Loaders may rename its insides."""
+    blocks = (step for step in module.split(".")[:-1] if not step.isdigit())
+    return next((block for block in blocks if block not in quantized_steps), None)
 
 
 def _end(weight: Weight) -> str:
