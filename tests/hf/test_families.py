@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,7 +102,9 @@ def test_a_quantised_folder_accounts_for_every_tensor(name, published, tmp_path)
     assert verification_of(artifact).passed
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "glm4_moe", "gemma3", "deepseek_v32", "mistral3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_next", "glm4_moe", "gemma3", "deepseek_v32", "deepseek_v4", "mistral3"]
+)
 def test_transformers_loads_a_quantised_folder_with_our_logits(name, tmp_path):
     source = modern_source(name)
     artifact, folder = convert(source.folder, tmp_path, quant="int4", dtype="float32")
@@ -146,6 +149,10 @@ def without(part):
     return lambda tensors: {name: t for name, t in tensors.items() if part not in name}
 
 
+def beside(name):
+    return lambda tensors: tensors | {name: torch.randn(8, 256)}
+
+
 def test_a_matrix_of_unknown_role_stays_in_floats_and_the_plan_shows_it(tmp_path):
     odd = {"model.layers.1.self_attn.mixing.weight": torch.randn(64, 256).bfloat16()}
     source = edited("olmo2", tmp_path / "source", lambda tensors: tensors | odd, model_type="novel")
@@ -169,12 +176,57 @@ def test_a_matrix_of_unknown_role_stays_in_floats_and_the_plan_shows_it(tmp_path
         ("olmo2", dict, {"vocab_size": 300}, "vocab_size is 300"),
         ("olmo2", without("lm_head"), {}, "lacks 'lm_head.weight'"),
         ("olmo2", without("layers"), {}, "lack the usual names"),
+        ("gemma3", without("layers.1.self_attn.o_proj"), {}, "lacks.*layers.1.self_attn.o_proj"),
+        ("gemma3", without("layers.0.self_attn.v_proj"), {}, "lacks.*layers.0.self_attn.v_proj"),
+        ("gemma3", without("layers.0.input_layernorm"), {}, "lacks.*layers.0.input_layernorm"),
+        ("glm4_moe", without("model.norm"), {}, "lacks its last norm"),
+        ("glm4_moe", dict, {"attention_bias": False}, "attention_bias is False.*has a bias"),
+        ("glm4_moe", dict, {"head_dim": 32}, "head_dim is 32"),
+        ("olmo2", dict, {"num_key_value_heads": 1}, "num_key_value_heads is 1"),
+        ("olmo2", dict, {"intermediate_size": 128}, "intermediate_size is 128"),
+        ("olmo2", beside("v_head.summary.weight"), {}, "--ignore 'v_head.\\*'"),
+        ("olmo2", beside("model.layers.0.mlp.up_proj.lora_A.weight"), {}, "merge_and_unload"),
     ],
 )
 def test_what_headers_show_is_refused(name, change, settings, message, tmp_path):
     source = edited(name, tmp_path / "source", change, **settings)
     with pytest.raises(shardwright.InputError, match=message):
         shardwright.plan(source, format="hf", quant="fp8")
+
+
+def test_a_table_may_have_tokens_that_the_head_lacks(tmp_path):
+    def longer(tensors):
+        return tensors | {"model.embed_tokens.weight": torch.randn(339, 256)}
+
+    source = edited("olmo2", tmp_path / "source", longer, additional_vocab_size=8)
+    assert shardwright.plan(source, format="hf").checkpoint_id
+
+
+def test_a_decoders_setting_is_overridden_only_inside_its_section(tmp_path):
+    source, file = modern_source("gemma3").folder, tmp_path / "overrides.json"
+    file.write_text('{"sliding_window": 4}')
+    with pytest.raises(shardwright.InputError, match=r"sliding_window.*inside text_config"):
+        shardwright.plan(source, format="hf", config=file)
+    file.write_text('{"text_config": {"sliding_window": 4}, "eos_token_id": 7}')
+    _, folder = convert(source, tmp_path / "dest", config=file)
+    assert read_json(folder / "config.json")["text_config"]["sliding_window"] == 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"vocab_size": 340},
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"trainable_token_indices": [5, 9]},
+    ],
+)
+def test_an_adapter_on_the_tied_table_of_a_vision_language_model(options, tmp_path):
+    base, options = modern_source("gemma3"), {"target_modules": ["q_proj"]} | options
+    source = adapted(base, tmp_path / "lora", **options)
+    _, folder = convert(source.folder, tmp_path / "dest", lora=tmp_path / "lora", dtype="float32")
+    loaded, inputs = replace(base, model=base.model.from_pretrained(folder)), inputs_of(source)
+    assert distance(loaded.logits(**inputs), source.logits(**inputs)) < 1e-5
 
 
 def test_rank_files_of_a_family_without_blocks_are_refused():
