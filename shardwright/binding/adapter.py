@@ -42,7 +42,8 @@ class Merged:
             return config
         for key in ("decoder", "text_config"):
             if isinstance(config.get(key), dict):
-                return config | {key: self.settings(config[key])}
+                outer = {"vocab_size": self.vocab_size} if "vocab_size" in config else {}
+                return config | outer | {key: self.settings(config[key])}
         return config | {"vocab_size": self.vocab_size}
 
 

@@ -67,8 +67,12 @@ def _check_tables(table: list[Weight], config: Config) -> None:
                 decoder.refuse(key, f"{shown(weight.name)} has shape {list(weight.value.shape)}")
     ties = (section.values.get("tie_word_embeddings") for section in (config, decoder))
     has_head = any(re.search("head|embed_out|^output", w.name) for w in table if w.layer is None)
-    if {tie for tie in ties if isinstance(tie, bool)} == {False} and not has_head:
-        raise InputError("the source lacks 'lm_head.weight', and its settings tie no table")
+    # transformers follows the outer setting where the two differ.
+    if next((tie for tie in ties if isinstance(tie, bool)), None) is False and not has_head:
+        raise InputError(
+            "the source lacks 'lm_head.weight', and its settings tie no table. If the token table "
+            'is its head, give --config a file with {"tie_word_embeddings": true}'
+        )
 
 
 def _check_layers(table: list[Weight], family: Family, decoder: Config) -> None:

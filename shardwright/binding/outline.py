@@ -9,6 +9,7 @@ from shardwright.binding.settings import special_tokens
 from shardwright.binding.table import decoder_config
 from shardwright.blocks import Outline
 from shardwright.sources import Source
+from shardwright.sources.reading import shown
 from shardwright.weights.weight import Weight
 
 UNSTATED_POSITIONS = 2048
@@ -23,7 +24,7 @@ def outline_of(source: Source, table: list[Weight], family: Family) -> Outline:
     if not (tables and layers):
         config.refuse(
             "model_type",
-            "Shardwright does not know that family, and its tensors lack the usual names, such as "
+            f"its tensors, such as {shown(max(source.tensors))}, lack the usual names, such as "
             "'model.embed_tokens.weight' and 'model.layers.0.self_attn.q_proj.weight'",
         )
     check_consistency(table, family, config)

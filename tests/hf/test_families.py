@@ -183,6 +183,7 @@ def test_a_matrix_of_unknown_role_stays_in_floats_and_the_plan_shows_it(tmp_path
         ("glm4_moe", dict, {"attention_bias": False}, "attention_bias is False.*has a bias"),
         ("glm4_moe", dict, {"head_dim": 32}, "head_dim is 32"),
         ("olmo2", dict, {"num_key_value_heads": 1}, "num_key_value_heads is 1"),
+        ("gemma3", dict, {"tie_word_embeddings": False}, "lacks 'lm_head.weight'.*--config"),
         ("olmo2", dict, {"intermediate_size": 128}, "intermediate_size is 128"),
         ("olmo2", beside("v_head.summary.weight"), {}, "--ignore 'v_head.\\*'"),
         ("olmo2", beside("model.layers.0.mlp.up_proj.lora_A.weight"), {}, "merge_and_unload"),
@@ -227,6 +228,15 @@ def test_an_adapter_on_the_tied_table_of_a_vision_language_model(options, tmp_pa
     _, folder = convert(source.folder, tmp_path / "dest", lora=tmp_path / "lora", dtype="float32")
     loaded, inputs = replace(base, model=base.model.from_pretrained(folder)), inputs_of(source)
     assert distance(loaded.logits(**inputs), source.logits(**inputs)) < 1e-5
+
+
+def test_added_tokens_are_counted_wherever_the_settings_count_them(tmp_path):
+    adapted(modern_source("qwen2_5_vl"), tmp_path / "lora", 340, target_modules=["q_proj"])
+    source = edited("qwen2_5_vl", tmp_path / "source", vocab_size=331)
+    config = read_json(
+        convert(source, tmp_path / "dest", lora=tmp_path / "lora")[1] / "config.json"
+    )
+    assert config["vocab_size"] == config["text_config"]["vocab_size"] == 340
 
 
 def test_rank_files_of_a_family_without_blocks_are_refused():
