@@ -57,7 +57,7 @@ class Plan(Record):
     gpu: str | None
     recipe: Recipe
     checkpoint_id: str | None
-    """None if it waits for a GPU. The recipe and the engines are then as for an L40S."""
+    """None if the bytes depend on a GPU that is not named. The rest is then as for an L40S."""
     ranks: tuple[RankPlan, ...]
     files: dict[str, int]
     """The tensor files' sizes."""

@@ -97,7 +97,7 @@ def _require_a_runner(subject: Subject, model: Model, recipe: Recipe, options: O
 
 
 def warn_of_idle_limits(options: Options) -> None:
-    """A checkpoint does not carry them. Verification takes its longest prompt from one."""
+    """Only engines have these limits, but --max-seq-len also bounds verification's prompts."""
     limits = ENGINE_LIMITS - {"max_seq_len"} if options.verify else ENGINE_LIMITS
     if not engines.builds_engines(options):
         for name in options.model_dump(exclude_defaults=True, include=limits):

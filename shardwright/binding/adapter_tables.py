@@ -92,7 +92,7 @@ class TokenTables:
             self.values[name] = ReplacedRows(pad(base, 0, height), rows, tuple(places.items()))
 
     def vocab_size(self) -> int | None:
-        """None if it is the source's."""
+        """The number of tokens after the adapter has resized the tables, or None if it has not."""
         heights = {name: self.values[name].shape[0] for name in self.users}
         new = next((rows for name, rows in heights.items() if self._is_resized(name, rows)), None)
         for name, rows in heights.items():

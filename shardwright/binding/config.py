@@ -39,7 +39,7 @@ class Config:
         return next((key for key in keys if self.has(key)), keys[0])
 
     def synonym(self, *keys: str) -> str:
-        """`spelling`, for names that transformers takes as one setting. They have to agree."""
+        """The first of these keys that is set. They mean one setting, so their values must agree."""
         first, *others = [key for key in keys if self.has(key)] or keys[:1]
         for other in others:
             if self.values[other] != self.values[first]:

@@ -16,7 +16,7 @@ UNSTATED_POSITIONS = 2048
 
 
 def outline_of(source: Source, table: list[Weight], family: Family) -> Outline:
-    """Refuses what the headers show to be wrong."""
+    """Refuses tensors whose names or shapes disagree with the settings."""
     config = Config(source.config)
     decoder = decoder_config(config)
     tables = [w for w in table if w.role in ("table", "head") and len(w.value.shape) == 2]

@@ -111,7 +111,7 @@ def _refuse_outside_section(config: Mapping[str, Any], overrides: Mapping[str, A
 
 
 def _is_whole(overrides: Mapping[str, Any]) -> bool:
-    """A copy of a config.json holds much that nothing reads."""
+    """Whether --config is a whole config.json, in which keys that nothing reads are normal."""
     return "model_type" in overrides and not overrides.keys().isdisjoint({"vocab_size", "decoder"})
 
 

@@ -58,7 +58,7 @@ def _role(family: Family, inside: str) -> Role:
 
 
 def _group(name: str, values: Mapping[str, Expr], family: Family) -> str:
-    """A group goes by its first member."""
+    """Names the matrices that servers fuse after the first of them, such as `q_proj`."""
     parent, _, last = name.removesuffix(".weight").rpartition(".")
     for first, *others in (*family.groups, *USUAL_GROUPS):
         if last in others and f"{parent}.{first}.weight" in values:
@@ -74,7 +74,7 @@ def _may_hold_experts(weight: Weight, inside: str) -> bool:
 
 
 def _stacking(name: str, values: Mapping[str, Expr], family: Family) -> Stacking | None:
-    """The family says which ways there are, and the pair of shapes must bear one out."""
+    """The first of the family's layouts that the shapes of `gate_up_proj` and `down_proj` fit."""
     block = name.rpartition(".")[0]
     gate_up, down = (values.get(f"{block}.{part}") for part in ("gate_up_proj", "down_proj"))
     if gate_up is None or down is None or len(down.shape) != 3:

@@ -88,7 +88,7 @@ def describe_source(location: Location, options: Options) -> SourceModel:
 
 
 def _blocks_if_any(source: Source) -> Model | None:
-    """A folder needs none, but they hold every tensor against the settings."""
+    """A Hugging Face folder needs no blocks. Making them checks every tensor's name and shape."""
     try:
         return models.describe(source)[0]
     except UnsupportedError:

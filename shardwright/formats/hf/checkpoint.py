@@ -74,7 +74,7 @@ def _under_global_scales(table: Sequence[Weight], dialect: str) -> Iterator[Weig
 
 
 def main_dtype(table: Sequence[Weight]) -> str:
-    """What most of the projections' elements are stored in, or for codes the token table's."""
+    """The commonest float dtype of the projections. In a quantised source the table counts too."""
     elements: Counter[str] = Counter()
     is_coded = any(_stored_dtype(w) not in FLOAT_DTYPES for w in table if w.role in PROJECTIONS)
     for weight in table:
@@ -84,7 +84,7 @@ def main_dtype(table: Sequence[Weight]) -> str:
 
 
 def _stored_dtype(weight: Weight) -> str:
-    """An adapter's factors come after what they are added to."""
+    """The dtype of the base model's tensor, which `views` yields before an adapter's factors."""
     return next(weight.value.views(), weight.value).dtype
 
 
@@ -94,7 +94,10 @@ def _copy(tensor: StoredTensor) -> Product:
 
 
 def _in_floats(weight: Weight, source_dtype: str, dtype: str) -> Product:
-    """What its authors stored more finely than the rest, or is no plain weight, keeps its dtype."""
+    """Weights and biases are cast to `dtype`, unless they are float32 in a 16-bit model.
+
+    Other tensors, such as `A_log` and routers' biases, keep the dtype that they are stored in.
+    """
     name, value, stored = weight.name, weight.value, _stored_dtype(weight)
     is_plain = name.endswith(IN_MODEL_DTYPE) and not name.endswith(ROUTER_BIAS)
     is_large = weight.role in (*PROJECTIONS, "table")

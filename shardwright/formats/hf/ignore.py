@@ -7,7 +7,7 @@ from shardwright.weights.weight import Weight
 
 ROOTS = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
 PLAIN_ROOTS = ("model.layers.", "model.encoder.", "model.decoder.", "transformer.")
-"""Every loader keeps these as they are."""
+"""No loader renames modules under these prefixes, so their exact names are enough."""
 DRAFT_LAYER = re.compile(r"(layers|blocks)\.\d+")
 SUBTREE = re.compile(rf"{ROOTS.pattern}({DRAFT_LAYER.pattern}|\w+)\.")
 
@@ -45,7 +45,7 @@ def module_names(table: Sequence[Weight], with_head: bool = True) -> list[str]:
 
 
 def globs(table: Sequence[Weight], with_head: bool = True) -> list[str]:
-    """For ModelOpt: the names, and all of each tower or draft layer, whose insides get others."""
+    """For ModelOpt: each name, and a glob for each tower or draft layer, which loaders rename."""
     quantized = [weight.name for weight in table if weight.quant]
     outside = (w.module for w in _in_floats(table) if w.layer is None and w.role != "head")
     roots = dict.fromkeys(found[0] for found in map(SUBTREE.match, outside) if found)
