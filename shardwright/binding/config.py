@@ -39,7 +39,7 @@ class Config:
         return next((key for key in keys if self.has(key)), keys[0])
 
     def synonym(self, *keys: str) -> str:
-        """The first of these keys that is set. They mean one setting, so their values must agree."""
+        """The first of these keys that is set. They are one setting, so they must agree."""
         first, *others = [key for key in keys if self.has(key)] or keys[:1]
         for other in others:
             if self.values[other] != self.values[first]:

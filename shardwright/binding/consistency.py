@@ -16,6 +16,8 @@ from shardwright.weights.weight import Weight
 ONE_EXPERT = re.compile(r"(?P<block>.*\bexperts)\.(?P<number>\d{1,9})\.(?P<part>.+)")
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+ANY_HEAD = re.compile(r"(?!.*(vision|visual|mtp))(.*(head|embed_out)|output)")
+"""A vision tower or a draft layer may have a head of its own."""
 TRAINERS_HEAD = re.compile(r"(.*\.)?(v|value)_head\.")
 UNMERGED_ADAPTER = re.compile(r"\.(base_layer|lora_(embedding_)?[AB])\.")
 FINAL_NORM = re.compile(r"((model|language_model|transformer|decoder)\.)*\w*(norm|ln_f)\w*\.")
@@ -66,7 +68,7 @@ def _check_tables(table: list[Weight], config: Config) -> None:
             if stated and size not in stated and not (may_differ and key == "vocab_size"):
                 decoder.refuse(key, f"{shown(weight.name)} has shape {list(weight.value.shape)}")
     ties = (section.values.get("tie_word_embeddings") for section in (config, decoder))
-    has_head = any(re.search("head|embed_out|^output", w.name) for w in table if w.layer is None)
+    has_head = any(ANY_HEAD.match(w.name) for w in table if w.layer is None)
     # transformers follows the outer setting where the two differ.
     if next((tie for tie in ties if isinstance(tie, bool)), None) is False and not has_head:
         raise InputError(
