@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import cast
 
 from shardwright.binding.family import Family
-from shardwright.binding.table import has_known_layout
+from shardwright.binding.table import STACKED_EXPERTS, has_known_layout
 from shardwright.errors import InputError
 from shardwright.formats.hf.servers import input_share
 from shardwright.formats.packed import values_per_word
@@ -167,10 +167,12 @@ def _checked(weight: Weight, family: Family) -> Weight:
         )
     if not has_known_layout(weight):
         pattern = "experts" if EXPERTS.match(weight.name) else weight.name.rpartition(".")[2]
+        is_stacked = STACKED_EXPERTS.fullmatch(weight.name)
+        resave = ", or save the model with save_pretrained(save_original_format=True)"
         raise InputError(
             f"{shown(weight.name)}, of shape {list(weight.value.shape)}, holds one or all of a "
             "layer's experts in a layout that Shardwright does not know for this family. Keep "
-            f"them in floating point with --exclude {pattern}"
+            f"them in floating point with --exclude {pattern}{resave if is_stacked else ''}"
         )
     return weight
 
