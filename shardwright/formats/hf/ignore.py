@@ -7,7 +7,7 @@ from shardwright.weights.weight import Weight
 
 ROOTS = re.compile(r"^((model|language_model|transformer|backbone)\.)*")
 PLAIN_ROOTS = ("model.layers.", "model.encoder.", "model.decoder.", "transformer.")
-"""Every loader keeps these as they are."""
+"""No loader renames modules under these prefixes, so their exact names are enough."""
 DRAFT_LAYER = re.compile(r"(layers|blocks)\.\d+")
 SUBTREE = re.compile(rf"{ROOTS.pattern}({DRAFT_LAYER.pattern}|\w+)\.")
 
@@ -30,6 +30,8 @@ def ignore_list(table: Sequence[Weight], with_head: bool = True) -> list[str]:
             patterns.append(
                 _below(draft[0] if draft else inside if tower in quantized_steps else tower)
             )
+        elif weight.role == "carried" and (block := _float_block(inside, quantized_steps)):
+            patterns.append(_below(block))
         elif not weight.name.startswith(PLAIN_ROOTS):
             is_never_quantized = _end(weight) not in quantized_ends
             patterns.append(_below(_end(weight) if is_never_quantized else inside))
@@ -43,7 +45,7 @@ def module_names(table: Sequence[Weight], with_head: bool = True) -> list[str]:
 
 
 def globs(table: Sequence[Weight], with_head: bool = True) -> list[str]:
-    """For ModelOpt: the names, and all of each tower or draft layer, whose insides get others."""
+    """For ModelOpt: each name, and a glob for each tower or draft layer, which loaders rename."""
     quantized = [weight.name for weight in table if weight.quant]
     outside = (w.module for w in _in_floats(table) if w.layer is None and w.role != "head")
     roots = dict.fromkeys(found[0] for found in map(SUBTREE.match, outside) if found)
@@ -56,6 +58,12 @@ def _in_floats(table: Sequence[Weight]) -> Iterator[Weight]:
         is_matrix = len(weight.value.shape) == 2 and weight.name.endswith(".weight")
         if not weight.quant and weight.role != "table" and (is_matrix or weight.role == "experts"):
             yield weight
+
+
+def _float_block(module: str, quantized_steps: set[str]) -> str | None:
+    """A block around the module with nothing quantised in it. Loaders may rename its insides."""
+    blocks = (step for step in module.split(".")[:-1] if not step.isdigit())
+    return next((block for block in blocks if block not in quantized_steps), None)
 
 
 def _end(weight: Weight) -> str:
