@@ -20,7 +20,7 @@ from shardwright.jobs.commands.gc import gc
 from shardwright.jobs.commands.generate import generate
 from shardwright.jobs.commands.history import history
 from shardwright.jobs.commands.inspect import inspect
-from shardwright.jobs.commands.list import list_artifacts
+from shardwright.jobs.commands.list import list as list_artifacts
 from shardwright.jobs.commands.pin import pin
 from shardwright.jobs.commands.plan import plan
 from shardwright.jobs.commands.promote import promote
@@ -90,6 +90,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    # Ray's native handler would answer SIGTERM with a stack trace while it connects.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
     try:

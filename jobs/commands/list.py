@@ -10,7 +10,7 @@ from shardwright.jobs.progress import log
 from shardwright.storage import open_store
 
 
-def list_artifacts(root: str, /, *, as_json: Json = False, reach: Reach = None) -> None:
+def list(root: str, /, *, as_json: Json = False, reach: Reach = None) -> None:
     """List the current artifact of every destination under a folder or prefix.
 
     Parameters
