@@ -1,7 +1,7 @@
 """Finds and removes what no kept artifact and no running job needs.
 
 A file counts as ours only if a record or a manifest lists it, or if it is one of those, or has the
-exact name of a receipt, a staged unit, a copy's journal or a layer's calibration.
+exact name of a receipt, a staged unit, a copy's journal, a probe or a layer's calibration.
 """
 
 import re
@@ -25,6 +25,7 @@ from shardwright.artifact.leases import (
 from shardwright.artifact.manifest import FileEntry, Manifest
 from shardwright.errors import InputError, JobError
 from shardwright.storage import File, FileChangedError, Store, StoreFullError, Upload
+from shardwright.storage.s3_probe import PROBE_PREFIX
 
 OWN_FOLDERS = (
     *("checkpoints", "engines", "calibration", "records", "work"),
@@ -42,9 +43,10 @@ _CALIBRATION = re.compile(
     rf"(calibration/{_ID})/(?:statistics|scales/{_ID})/layer[\dof.]+\.safetensors"
 )
 _COPY = re.compile(rf"work/{_FOLDER}/(?:record|{_ID})\.json")
+_PROBE = re.compile(PROBE_PREFIX + _ID)
 _OF_NO_FOLDER = re.compile(
     rf"{MANIFEST}|{KEPT_MANIFEST.pattern}|{LEASE_NAME.pattern}|timing-caches/[^/]+\.bin"
-    rf"|(?:{PINS}|{REJECTED}){KEPT_MANIFEST.pattern.removeprefix(HISTORY)}"
+    rf"|(?:{PINS}|{REJECTED}){KEPT_MANIFEST.pattern.removeprefix(HISTORY)}|{_PROBE.pattern}"
 )
 
 
@@ -168,9 +170,10 @@ def _find(store: Store, keep: int, grace_seconds: float, only: set[str] | None =
     expired = [f for f in lease_files(store) if not is_live(f, grace_seconds)]
     uploads = [up for up, live in store.list_uploads().items() if is_abandoned(up.name, live)]
     leases = [file for file in expired if read_terms(store, file)]
+    probes = [f for n, f in files.items() if _PROBE.fullmatch(n) and is_abandoned(n, f.modified)]
     # MinIO lists the uploads of other buckets too.
     uploads = list(filter(store.upload_exists, uploads))
-    return Garbage([*dropped, *leases, *(files[name] for name in sorted(unneeded))], uploads)
+    return Garbage([*dropped, *leases, *probes, *map(files.__getitem__, sorted(unneeded))], uploads)
 
 
 def _manifests(

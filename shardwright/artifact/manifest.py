@@ -128,6 +128,8 @@ class Manifest(Record):
     ray_job: str | None = None
     """The submission id of the job that made it, or else its Ray job id."""
     promoted_from: Promotion | None = None
+    restored: datetime | None = None
+    """When `rollback` made it current again. Only `manifest.json` has this."""
     predecessors: tuple[str, ...] | None = None
     """The manifests that were current here before, the last first. If null, all earlier ones."""
 

@@ -73,11 +73,13 @@ class Publication:
     def _as_successor(self, manifest: Manifest) -> Manifest:
         current = self.current
         names = (name_of(current), *predecessors_of(self._store, current)) if current else ()
-        update: dict[str, Any] = {"predecessors": names[:MOST_PREDECESSORS]}
+        update: dict[str, Any] = {"restored": None}
         if current and current.holds_same_files(manifest):
+            # Verifying the same files again and again must not crowd out the previous artifact.
+            names = (*names[1:], names[0])
             update["labels"] = current.labels | manifest.labels
             update["promoted_from"] = manifest.promoted_from or current.promoted_from
-        return manifest.model_copy(update=update)
+        return manifest.model_copy(update=update | {"predecessors": names[:MOST_PREDECESSORS]})
 
 
 def amend(store: Store, manifest: Manifest, labels: Mapping[str, str], **fields: Any) -> Manifest:

@@ -1,8 +1,9 @@
 """Rolls back and pins. Each leases what it is about to keep, and only then checks it is there."""
 
-import secrets
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 from shardwright.artifact.artifact import MANIFEST, find_manifest
 from shardwright.artifact.history import (
@@ -87,9 +88,10 @@ def _kept_from_gc(history: History, name: str) -> Iterator[tuple[Manifest, bytes
 
 def _make_current(history: History, left: str, name: str, text: bytes) -> None:
     store, file = history.store, history.current_file
-    # S3's versions are hashes of the bytes. Random white space keeps a job that began while this
-    # manifest was last current from taking it for untouched.
-    text += bytes(secrets.choice(b" \t") for _ in range(64)) + b"\n"
+    # The time also changes the ETag, so that a job which began while this manifest was last current
+    # cannot take it for untouched. The format stays, for the servers that have read it before.
+    restored = json.loads(text) | {"restored": datetime.now(UTC).isoformat()}
+    text = json.dumps(restored, indent=1).encode()
     for _ in range(MOST_ROUNDS):
         with suppress(WriteConflictError):
             return store.replace(MANIFEST, text, file)

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 
 from shardwright.artifact import releasing
 from shardwright.artifact.history import History, name_of
+from shardwright.artifact.manifest import MOST_PREDECESSORS
 from shardwright.artifact.publishing import Publication, amend
 from shardwright.errors import JobError
 from shardwright.jobs.commands.gc import gc
@@ -14,6 +16,7 @@ from shardwright.jobs.steps.planning import JobPlan
 from shardwright.jobs.steps.rejections import held_back
 from shardwright.options import Options
 from shardwright.storage import locate, open_destination
+from shardwright.storage.s3_probe import PROBE_PREFIX
 from tests.faults.destinations import leftovers, manifest_of, published
 from tests.support.local import convert_locally, plan_of_checkpoint
 
@@ -60,7 +63,9 @@ def test_each_rollback_goes_one_further_back(run, nights, dest, is_old):
         as_first_written(dest)
     assert states(run, dest) == ["", "previous", "current"]
     run("rollback", dest.url)
-    assert manifest_of(dest) == manifest_of(dest, f"manifests/{b}")
+    restored = manifest_of(dest)
+    assert restored["restored"] > restored["created"]
+    assert restored == manifest_of(dest, f"manifests/{b}") | {"restored": restored["restored"]}
     assert states(run, dest) == ["previous", "current", "rejected"]
     run("rollback", dest.url)
     assert current(dest) == a
@@ -135,6 +140,33 @@ def test_gc_keeps_the_current_the_pinned_and_the_previous_good(run, nights, dest
     run("pin", dest.url, a, "--remove")
     run("gc", dest.url, "--keep", 2)
     assert kept(dest) == [b, d]
+
+
+def test_by_default_gc_keeps_the_previous_good_however_many_came_after(run, nights, disk):
+    a, b = publish(disk, *nights[:2])
+    for night in nights[2:]:
+        publish(disk, night)
+        run("rollback", disk.url)
+    # As each build does that verifies the same files on other prompts.
+    for _ in range(MOST_PREDECESSORS + 1):
+        publication = Publication(store_of(disk))
+        publication.publish(publication.current.model_copy(update={"created": datetime.now(UTC)}))
+    assert manifest_of(disk)["restored"] is None
+    run("gc", disk.url)
+    assert {a, b} <= set(kept(disk))
+    run("rollback", disk.url)
+    assert current(disk) == a
+
+
+def test_gc_collects_a_killed_probe_but_not_a_running_one(run, s3):
+    store, name = store_of(s3), PROBE_PREFIX + "0123456789abcdef"
+    store.write(name, b"first")
+    store.begin_upload(name)
+    s3.put(f"{PROBE_PREFIX}notes", b"mine")
+    run("gc", s3.url)
+    assert name in s3.names() & s3.uploads()
+    run("gc", s3.url, "--grace", 0)
+    assert leftovers(s3) == {f"{PROBE_PREFIX}notes"}
 
 
 @pytest.mark.parametrize("command", [("pin",), ("rollback", "--to")])
