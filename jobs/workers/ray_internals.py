@@ -38,6 +38,9 @@ def self_contained() -> Iterator[None]:
         # Even without a dashboard Ray starts its server, which asks the clouds' metadata services
         # where it is running.
         mock.patch.object(node.Node, "start_api_server"),
+        # There is nothing to autoscale and no log to forward, and the two delay the first actor.
+        mock.patch.object(node.Node, "start_monitor"),
+        mock.patch.object(node.Node, "start_log_monitor"),
         # Ray takes these two from variables as it is imported, which the caller may have done.
         # With the first it listens on every interface; with the second, under `uv run`, it zips
         # the working directory for its workers, models and all.
