@@ -14,11 +14,11 @@ from shardwright.redaction import redacted
 LogFormat = Literal["text", "json"]
 
 
-def show_log(log_format: LogFormat = "text", only_job: str | None = None) -> None:
-    """`only_job` is the DEST of a command that has one job."""
+def show_log(log_format: LogFormat = "text", subject: str | None = None) -> None:
+    """`subject` is the `job` of lines about the whole command: its one DEST, or else its spec."""
     is_live = log_format == "text" and sys.stderr.isatty()
     handler = _Bars() if is_live else logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_JsonLines(only_job) if log_format == "json" else _Lines())
+    handler.setFormatter(_JsonLines(subject) if log_format == "json" else _Lines())
     log.handlers, log.propagate = [handler], False
     # Libraries' warnings too: they may quote a secret, or break a collector that parses each line.
     logging.captureWarnings(True)
@@ -45,15 +45,15 @@ class _Lines(logging.Formatter):
 
 
 class _JsonLines(logging.Formatter):
-    def __init__(self, only_job: str | None) -> None:
+    def __init__(self, subject: str | None) -> None:
         super().__init__()
-        self._only_job = only_job
+        self._subject = subject and redacted(subject)
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "job": job.dest if (job := _job(record)) else self._only_job,
+            "job": job.dest if (job := _job(record)) else self._subject,
             "event": "message",
             "message": redacted(super().format(record)),
         }

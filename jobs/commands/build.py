@@ -39,7 +39,7 @@ def build(
     as_json
         Print a line of JSON for each job, as it ends.
     """
-    show_log(log_format)
+    show_log(log_format, spec or dest)
     options, report = options or Options(), print_result if as_json else _print_manifest
     try:
         jobs = jobs_of(source, dest, spec, options)
@@ -51,7 +51,7 @@ def build(
                 report(result)
         raise
     if len(jobs) == 1:
-        show_log(log_format, only_job=urls_of(jobs[0])[1])
+        show_log(log_format, urls_of(jobs[0])[1])
         run_alone(jobs[0], report)
     else:
         raise_failures([result.status for result in run_together(jobs, report)], "failed")

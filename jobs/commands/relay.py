@@ -10,12 +10,17 @@ from shardwright.jobs.fleet.results import Result, print_result, urls_of
 from shardwright.jobs.fleet.spec import Job
 from shardwright.jobs.progress import log
 from shardwright.jobs.wording import printable
+from shardwright.redaction import redacted
 
 
 class Relay:
-    def __init__(self, jobs: Sequence[Job], log_format: LogFormat, as_json: bool) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], log_format: LogFormat, as_json: bool, subject: str | None
+    ) -> None:
+        """`subject` is as for `show_log`. The cluster knows only its own copy of the spec."""
         self._log_format, self._as_json = log_format, as_json
         self._awaited = {urls_of(job)[1]: job for job in jobs}
+        self._dests, self._subject = set(self._awaited), subject and redacted(subject)
         self._unfinished = ""
 
     @property
@@ -49,6 +54,8 @@ class Relay:
         if self._log_format == "text":
             print(printable(line), file=sys.stderr, flush=True)
         elif event := _event(line):
+            if str(event["job"]) not in self._dests:
+                event["job"] = self._subject
             print(json.dumps(event), file=sys.stderr, flush=True)
         elif line.strip():
             log.info(line)

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ANSWER_SECONDS = 20
 """Ray's own client waits for ever."""
 SEND_SECONDS = 600
+QUIET_SECONDS = 30
+"""After so long without a line of the log, the cluster is asked whether the job still runs."""
 SPEC_NAME = "job.yaml"
 FILE_SETTINGS = ("config", "calibration", "fp8_scales", "prompts")
 """These travel with the job if they name a file on this machine, of at most FILE_BYTES."""
@@ -72,11 +74,11 @@ def submit(
     as_json
         Print a line of JSON for each job, as it ends.
     """
-    show_log(log_format)
+    show_log(log_format, subject := spec or dest)
     jobs = jobs_of(source, dest, spec, options or Options())
     if len(jobs) == 1:
-        show_log(log_format, only_job=urls_of(jobs[0])[1])
-    relay = Relay(jobs, log_format, as_json)
+        show_log(log_format, subject := urls_of(jobs[0])[1])
+    relay = Relay(jobs, log_format, as_json, subject)
     try:
         job_id, status = _submit(jobs, relay, no_wait)
     except ShardwrightError as error:
@@ -160,8 +162,8 @@ def _explain_paths(settings: list[dict[str, Any]]) -> None:
 def _connect(address: str) -> Client:
     from ray.job_submission import JobSubmissionClient
 
-    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-    logging.getLogger("ray").setLevel(logging.ERROR)
+    for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("ray").handlers = list(log.handlers)
     # Ray's client prefers the environment to the address that it is given.
     os.environ[ADDRESS_VARIABLES[0]] = address
@@ -196,13 +198,25 @@ def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], flags: str) -
 def _follow(client: Client, job_id: str, relay: Relay) -> int:
     import asyncio
 
-    async def relay_log() -> None:
-        async for text in client.tail_job_logs(job_id):
-            relay.feed(text)
-        relay.flush()
+    def ask(question: Callable[[str], Any]) -> Any:
+        return within(ANSWER_SECONDS, lambda: question(job_id))
 
-    asyncio.run(relay_log())
-    job = within(ANSWER_SECONDS, lambda: client.get_job_info(job_id))
+    async def forward_log() -> None:
+        """A tunnel or a load balancer may drop a quiet stream, and tell neither end."""
+        stream, seen = client.tail_job_logs(job_id), 0
+        while True:
+            reading = asyncio.ensure_future(anext(stream, None))
+            while not (await asyncio.wait([reading], timeout=QUIET_SECONDS))[0]:
+                if ask(client.get_job_status).is_terminal():
+                    return relay.feed(ask(client.get_job_logs)[seen:])
+            if (text := reading.result()) is None:
+                return None
+            relay.feed(text)
+            seen += len(text)
+
+    asyncio.run(forward_log())
+    relay.flush()
+    job = ask(client.get_job_info)
     if not job.status.is_terminal():
         raise ConnectionAbortedError
     if job.driver_exit_code in (0, 1, 2):

@@ -1,5 +1,6 @@
 """`submit`, and plain `ray job submit`, against a real head node on loopback."""
 
+import asyncio
 import json
 import os
 import re
@@ -21,6 +22,7 @@ import requests
 
 from shardwright.artifact import open_artifact
 from shardwright.jobs.cli import run
+from shardwright.jobs.commands import submit as submitting
 from shardwright.jobs.fleet.placeholders import escaped
 from tests.support.cluster import SYSTEM_CONFIG, command, shardwright
 from tests.support.s3 import free_port
@@ -170,6 +172,36 @@ def test_a_missing_or_wrong_token(head, token, tmp_path):
     (line,) = done.stderr.splitlines()
     assert "Set RAY_AUTH_TOKEN" in line
     assert "a-wrong-token" not in line
+
+
+@pytest.mark.parametrize("cluster_answers", [True, False])
+def test_a_log_stream_that_falls_silent_is_not_waited_for(cluster_answers, monkeypatch, capsys):
+    from ray.job_submission import JobStatus
+
+    statuses, never = iter([JobStatus.RUNNING, JobStatus.SUCCEEDED]), threading.Event()
+
+    async def tail(job_id):
+        yield "first\nsec"
+        await asyncio.Event().wait()
+
+    client = SimpleNamespace(
+        tail_job_logs=tail,
+        get_job_status=lambda _: next(statuses) if cluster_answers else never.wait(),
+        get_job_logs=lambda _: "first\nsecond\n",
+        get_job_info=lambda _: SimpleNamespace(status=JobStatus.SUCCEEDED, driver_exit_code=0),
+    )
+    monkeypatch.setattr(submitting, "_connect", lambda address: client)
+    monkeypatch.setattr(submitting, "_send", lambda *_: None)
+    monkeypatch.setattr(submitting, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(submitting, "ANSWER_SECONDS", 20 if cluster_answers else 0.01)
+    status = run(["submit", "s3://models/a", "s3://artifacts/a", "--address", "http://127.0.0.1:1"])
+    never.set()
+    _, *lines = capsys.readouterr().err.splitlines()
+    if cluster_answers:
+        assert (status, lines) == (0, ["first", "second"])
+    else:
+        assert status == 1
+        assert "lost touch" in lines[-1]
 
 
 def test_an_address_where_nothing_answers():
