@@ -29,6 +29,16 @@ def test_the_command_parses(words):
     assert command.__name__ == arguments[0]
 
 
+def test_the_manuals_matrix_is_valid(tmp_path):
+    (spec,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
+    for name in ("chat", "code"):
+        (tmp_path / "models" / name).mkdir(parents=True)
+        (tmp_path / "models" / name / "config.json").write_text("{}")
+    jobs = parse_spec(spec.replace("s3://REPLACE_BUCKET", str(tmp_path)).encode(), {})
+    assert len(jobs) == 4
+    assert jobs[0].dest == f"{tmp_path}/artifacts/staging/chat/int8"
+
+
 def test_the_manuals_spec_is_valid_and_stays_within_the_roles_prefixes():
     (spec,) = re.findall(r"<<EOF\n(.*?)\nEOF", MANUAL, re.DOTALL)
     for job in parse_spec(spec.replace("$BUCKET", "bucket").encode(), {}):

@@ -3,12 +3,11 @@
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
-import boto3
 import pytest
 
 from shardwright.jobs.cli import run
-from shardwright.storage import locate, open_destination
 from tests.infra.files import resources, substituted
+from tests.support.local import convert_locally
 from tests.support.synthetic import write_llama
 
 ACTIONS = {
@@ -72,22 +71,18 @@ def check(granted, needed):
     assert granted - {grant for grant, _ in pairs} == set()
 
 
-def test_the_job_policy_allows_copies_on_the_server_and_small_files_under_dest(bucket, proxy):
-    """Which is what promote, rollback and pin ask of S3."""
-    bucket.put("artifacts/staging/rank0", b"weights")
-    s3, copied = boto3.client("s3"), f"{bucket.name}/artifacts/staging/rank0"
-    target = {"Bucket": bucket.name, "Key": "artifacts/live/rank0"}
-    s3.copy_object(**target, CopySource=copied)
-    target["UploadId"] = s3.create_multipart_upload(**target)["UploadId"]
-    s3.upload_part_copy(**target, PartNumber=1, CopySource=copied)
-    store = open_destination(locate(f"{bucket.url}/artifacts/live"))
-    store.replace("pins/a.json", b"1", None)
-    store.replace("pins/a.json", b"2", store.stat("pins/a.json"))
-    store.delete(["pins/a.json"])
-    granted, needed = grants("JobPolicy", bucket), needs(proxy, bucket)
-    assert ("s3:GetObject", f"/{copied}") in needed
-    for action, path in needed:
-        assert any(action == grant and fnmatchcase(path, paths) for grant, paths in granted)
+def test_the_job_policy_allows_promote_rollback_and_pin(tmp_path, bucket, proxy):
+    staging, live = f"{bucket.url}/artifacts/staging", f"{bucket.url}/artifacts/live"
+    for seed in range(2):
+        write_llama(tmp_path / str(seed), layers=1, seed=seed)
+        convert_locally(tmp_path / str(seed), staging)
+        assert run(["promote", staging, live]) == 0
+    for command in (["pin"], ["pin", "--remove"], ["rollback"], ["history"], ["list"]):
+        assert run([*command, live]) == 0
+    assert any(request.headers["x-amz-copy-source"] for request in proxy.requests())
+    granted = grants("JobPolicy", bucket)
+    for action, path in needs(proxy, bucket):
+        assert any(action == grant and fnmatchcase(path, paths) for grant, paths in granted), path
 
 
 @pytest.mark.slow

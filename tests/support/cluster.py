@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -66,7 +66,8 @@ def running_cluster(system_config=None, **head):
     cluster = Cluster()
     with mock.patch.dict(os.environ, RAY_TMPDIR=folder):
         try:
-            with mock.patch.object(Node, "start_api_server"):
+            no_server = mock.patch.object(Node, "start_api_server")
+            with nullcontext() if head.get("include_dashboard") else no_server:
                 add_node(cluster, **settings | head)
             yield cluster
         except Exception as error:
