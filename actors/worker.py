@@ -18,7 +18,7 @@ SHARED_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Briefing:
+class DriverContext:
     """What a worker must have in common with the driver."""
 
     version: str
@@ -27,7 +27,7 @@ class Briefing:
     locations: tuple[Location, ...]
 
     @classmethod
-    def of_driver(cls, locations: tuple[Location, ...]) -> "Briefing":
+    def of_driver(cls, locations: tuple[Location, ...]) -> "DriverContext":
         variables = {k: v for k, v in os.environ.items() if k.startswith(SHARED_VARIABLES)}
         if any(location.url.startswith("hf://") for location in locations):
             from shardwright.storage.hub import hub_variables
@@ -45,27 +45,27 @@ class Worker:
     def ping(self) -> None:
         """Returns once the actor has started, and fails if it has died."""
 
-    def start_over(self, arguments: tuple[Any, ...], briefing: Briefing) -> None:
+    def start_over(self, arguments: tuple[Any, ...], context: DriverContext) -> None:
         """The actor may have served another job, of which it keeps only the loaded libraries."""
         vars(self).clear()
         type(self).__init__(self, *arguments)
-        self.enlist(briefing)
+        self.configure(context)
 
-    def enlist(self, briefing: Briefing) -> None:
+    def configure(self, context: DriverContext) -> None:
         node = socket.gethostname()
-        if briefing.version != __version__:
+        if context.version != __version__:
             raise JobError(
                 f"the worker on {node} has Shardwright {__version__}, and the driver "
-                f"{briefing.version}. Install the same on both, or use `shardwright submit`"
+                f"{context.version}. Install the same on both, or use `shardwright submit`"
             )
-        for location in briefing.locations:
+        for location in context.locations:
             if os.path.isabs(location.url) and not os.path.exists(location.url):
                 raise InputError(
                     f"the worker on {node} cannot see {location.url}. On a cluster, use s3:// "
                     "or a folder that every node mounts"
                 )
-        os.environ.update(briefing.variables)
-        self._stores = [open_store(location) for location in set(briefing.locations)]
+        os.environ.update(context.variables)
+        self._stores = [open_store(location) for location in set(context.locations)]
         self._retries_reported = 0
         self._reporting = threading.Lock()
         self.prepare()

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 from shardwright.jobs.fleet.results import Built, Result
 from shardwright.jobs.fleet.runner import run_alone, run_together
 from shardwright.jobs.fleet.spec import Job, jobs_in, parse_spec, read_spec
-from shardwright.jobs.forecast.outlook import Outlook, outlooks, plan_at
 from shardwright.jobs.forecast.plan import Plan
+from shardwright.jobs.forecast.plan_results import PlanResult, plan_at, plan_results
 from shardwright.options import Options, checked
 
 PathOrUrl = str | os.PathLike[str]
@@ -83,9 +83,9 @@ def plan(source: PathOrUrl, dest: PathOrUrl | None = None, **options: Any) -> Pl
 
 
 @_takes_spec(Options)
-def plan_spec(spec: Spec, **options: Any) -> list[Outlook]:
+def plan_spec(spec: Spec, **options: Any) -> list[PlanResult]:
     """What `build_spec` would do for each job, or why it would refuse the job."""
-    return list(outlooks(_jobs(spec, options)))
+    return list(plan_results(_jobs(spec, options)))
 
 
 def _jobs(spec: Spec, overrides: dict[str, Any]) -> list[Job]:

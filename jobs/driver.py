@@ -50,7 +50,7 @@ from shardwright.verification.gate import is_verified
 PathOrUrl = str | os.PathLike[str]
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     """What a job knows before it needs Ray or writes anything."""
 
     subject: Subject
@@ -75,8 +75,8 @@ def run_job(
         return Built(**dict(manifest), changed=job.is_published)
 
 
-def rehearse(source: PathOrUrl, dest: PathOrUrl, options: Options) -> Rehearsal:
-    return _Job(source, dest, options, ExitStack()).rehearse()
+def dry_run(source: PathOrUrl, dest: PathOrUrl, options: Options) -> DryRun:
+    return _Job(source, dest, options, ExitStack()).dry_run()
 
 
 class _Job:
@@ -108,7 +108,7 @@ class _Job:
     def is_published(self) -> bool:
         return self._publication.is_published
 
-    def rehearse(self) -> Rehearsal:
+    def dry_run(self) -> DryRun:
         """With no cluster to ask, the GPU is taken to be that of the current engines."""
         built = self.current and self.current.engines
         job_plan = self._plan(lambda: built.spec.gpu if built else None)
@@ -117,7 +117,7 @@ class _Job:
             or held_back(self._publication, job_plan, self._options, engines_folder)
         )
         passed = bool(self.current and is_verified(self.current, self._gate, self._options))
-        return Rehearsal(self._subject, job_plan, self._store, self.current, is_unchanged, passed)
+        return DryRun(self._subject, job_plan, self._store, self.current, is_unchanged, passed)
 
     def run(self) -> Manifest:
         job_plan = self._plan(self._clusters_gpu)

@@ -1,7 +1,7 @@
 """The jobs that a command's arguments stand for, and their failures."""
 
 from shardwright.errors import InputError, JobError
-from shardwright.jobs.fleet.spec import Job, Roster, parse_spec, read_spec
+from shardwright.jobs.fleet.spec import Job, JobList, parse_spec, read_spec
 from shardwright.options import Options
 
 
@@ -12,9 +12,9 @@ def jobs_of(source: str | None, dest: str | None, spec: str | None, options: Opt
         return parse_spec(read_spec(options.locate_input(spec)), given)
     if source is None or dest is None:
         raise InputError("give SOURCE and DEST, or --spec FILE")
-    roster = Roster()
-    roster.add({name: [value] for name, value in given.items()})
-    return roster.jobs
+    job_list = JobList()
+    job_list.add({name: [value] for name, value in given.items()})
+    return job_list.jobs
 
 
 def raise_failures(statuses: list[str], verb: str) -> None:

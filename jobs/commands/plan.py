@@ -4,8 +4,8 @@ from shardwright.errors import InputError
 from shardwright.jobs.commands.flags import Flags, Json
 from shardwright.jobs.commands.job_lists import jobs_of, raise_failures
 from shardwright.jobs.fleet.globs import is_pattern
-from shardwright.jobs.forecast.outlook import outlooks, plan_at
-from shardwright.jobs.forecast.outlook_text import outlook_text, prospects_text, total_text
+from shardwright.jobs.forecast.plan_results import plan_at, plan_results
+from shardwright.jobs.forecast.text import forecast_text, result_text, total_text
 from shardwright.jobs.summaries import plan_text
 from shardwright.options import Options
 
@@ -42,12 +42,12 @@ def plan(
         if as_json:
             print(planned.model_dump_json(indent=2))
         else:
-            print(f"{plan_text(planned)}\n\n{prospects_text(planned)}")
+            print(f"{plan_text(planned)}\n\n{forecast_text(planned)}")
         return
     found = []
-    for number, outlook in enumerate(outlooks(jobs_of(source, dest, spec, options)), start=1):
-        print(outlook.model_dump_json() if as_json else outlook_text(number, outlook), flush=True)
-        found.append(outlook)
+    for number, result in enumerate(plan_results(jobs_of(source, dest, spec, options)), start=1):
+        print(result.model_dump_json() if as_json else result_text(number, result), flush=True)
+        found.append(result)
     if not as_json:
         print(total_text(found))
-    raise_failures([outlook.status for outlook in found], "would fail")
+    raise_failures([result.status for result in found], "would fail")

@@ -17,7 +17,7 @@ import yaml
 from shardwright.errors import InputError, JobError, ShardwrightError
 from shardwright.jobs.commands.flags import Flags, Json
 from shardwright.jobs.commands.job_lists import jobs_of
-from shardwright.jobs.commands.relay import Relay
+from shardwright.jobs.commands.log_forwarding import LogForwarder
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.fleet.placeholders import escaped
 from shardwright.jobs.fleet.results import urls_of
@@ -78,21 +78,21 @@ def submit(
     jobs = jobs_of(source, dest, spec, options or Options())
     if len(jobs) == 1:
         show_log(log_format, subject := urls_of(jobs[0])[1])
-    relay = Relay(jobs, log_format, as_json, subject)
+    forwarder = LogForwarder(jobs, log_format, as_json, subject)
     try:
-        job_id, status = _submit(jobs, relay, no_wait)
+        job_id, status = _submit(jobs, forwarder, no_wait)
     except ShardwrightError as error:
-        relay.give_up(error)
+        forwarder.give_up(error)
         raise
     if no_wait:
         print(json.dumps({"job_id": job_id}) if as_json else job_id)
     else:
         kind = InputError if status == 2 else JobError
-        relay.give_up(kind(f"{job_id} ended with status {status} and no result; see its log"))
+        forwarder.give_up(kind(f"{job_id} ended with status {status} and no result; see its log"))
     return status
 
 
-def _submit(jobs: list[Job], relay: Relay, no_wait: bool) -> tuple[str, int]:
+def _submit(jobs: list[Job], forwarder: LogForwarder, no_wait: bool) -> tuple[str, int]:
     """Returns Ray's id of the job, and the exit status."""
     address = _address_of(jobs)
     settings = [_settings_for_cluster(job) for job in jobs]
@@ -106,13 +106,13 @@ def _submit(jobs: list[Job], relay: Relay, no_wait: bool) -> tuple[str, int]:
     )
     try:
         with _explained(address, f"the cluster at {address} did not take the job"):
-            within(SEND_SECONDS, lambda: _send(client, job_id, settings, relay.flags))
+            within(SEND_SECONDS, lambda: _send(client, job_id, settings, forwarder.flags))
         fields = {"event": "submitted", "job_id": job_id, "address": address}
         log.info(f"submitted {job_id} to {address}", extra={"fields": fields})
         if no_wait:
             return job_id, 0
         with _explained(address, f"lost touch with {job_id}, which may still run", ways_on):
-            return job_id, _follow(client, job_id, relay)
+            return job_id, _follow(client, job_id, forwarder)
     except KeyboardInterrupt:
         raise JobError(f"no longer watching {job_id}, which goes on. {ways_on}") from None
 
@@ -195,7 +195,7 @@ def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], flags: str) -
         )
 
 
-def _follow(client: Client, job_id: str, relay: Relay) -> int:
+def _follow(client: Client, job_id: str, forwarder: LogForwarder) -> int:
     import asyncio
 
     def ask(question: Callable[[str], Any]) -> Any:
@@ -208,14 +208,14 @@ def _follow(client: Client, job_id: str, relay: Relay) -> int:
             reading = asyncio.ensure_future(anext(stream, None))
             while not (await asyncio.wait([reading], timeout=QUIET_SECONDS))[0]:
                 if ask(client.get_job_status).is_terminal():
-                    return relay.feed(ask(client.get_job_logs)[seen:])
+                    return forwarder.feed(ask(client.get_job_logs)[seen:])
             if (text := reading.result()) is None:
                 return None
-            relay.feed(text)
+            forwarder.feed(text)
             seen += len(text)
 
     asyncio.run(forward_log())
-    relay.flush()
+    forwarder.flush()
     job = ask(client.get_job_info)
     if not job.status.is_terminal():
         raise ConnectionAbortedError

@@ -12,38 +12,38 @@ from shardwright.jobs.fleet.spec import URL_OPTIONS, Job
 from shardwright.storage import Location
 from shardwright.storage.locations import place_of
 
-MOST_KIN = 16
+MOST_SIBLINGS = 16
 _WRITTEN = {MANIFEST, *(folder.partition("/")[0] for folder in OWN_FOLDERS)}
 
 
 @dataclass
-class Ties:
+class Dependencies:
     """Jobs are counted from 0. One waits only for earlier ones, so no wait is circular."""
 
     reads: set[int] = field(default_factory=set)
     """The earlier jobs whose DEST this one reads."""
     replaces: set[int] = field(default_factory=set)
     """The earlier jobs that read this one's DEST, and must find it as it was."""
-    kin: list[Location] = field(default_factory=list)
+    siblings: list[Location] = field(default_factory=list)
     """The DESTs of its nearest jobs with the same source."""
 
 
-def ties_of(jobs: Sequence[Job]) -> list[Ties]:
+def dependencies_of(jobs: Sequence[Job]) -> list[Dependencies]:
     dests = [job.locate_dest(job.dest) for job in jobs]
     writers = {place_of(dest): index for index, dest in enumerate(dests)}
-    ties, by_source = [Ties() for _ in jobs], defaultdict(list)
+    dependencies, by_source = [Dependencies() for _ in jobs], defaultdict(list)
     for index, job in enumerate(jobs):
         by_source[job.locate_input(job.source)].append(index)
         for writer in (writers[place] for place in _artifacts_read(job) if place in writers):
             if writer < index:
-                ties[index].reads.add(writer)
+                dependencies[index].reads.add(writer)
             elif writer > index:
-                ties[writer].replaces.add(index)
+                dependencies[writer].replaces.add(index)
     for group in by_source.values():
         for position, index in enumerate(group):
-            near = group[max(position - MOST_KIN // 2, 0) :][: MOST_KIN + 1]
-            ties[index].kin = [dests[other] for other in near if other != index]
-    return ties
+            near = group[max(position - MOST_SIBLINGS // 2, 0) :][: MOST_SIBLINGS + 1]
+            dependencies[index].siblings = [dests[other] for other in near if other != index]
+    return dependencies
 
 
 def _artifacts_read(job: Job) -> Iterator[str]:

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 from shardwright.errors import InputError, JobError, ShardwrightError
 from shardwright.jobs.driver import run_job
 from shardwright.jobs.fleet.notifying import Notifier
-from shardwright.jobs.fleet.ordering import ties_of
+from shardwright.jobs.fleet.ordering import dependencies_of
 from shardwright.jobs.fleet.results import Result
 from shardwright.jobs.fleet.running import Running, check_not_stopped, running
 from shardwright.jobs.fleet.spec import Job
 from shardwright.jobs.progress import log
-from shardwright.jobs.steps.sharing import Commons, Sharing
+from shardwright.jobs.steps.sharing import SharedFolders, Sharing
 
 if TYPE_CHECKING:
-    from shardwright.jobs.workers.crew import Crew
+    from shardwright.jobs.workers.actor_cache import ActorCache
 
 Report = Callable[[Result], None]
 
@@ -70,22 +70,22 @@ class _Connection:
 
     def __init__(self, address: str | None, resources: ExitStack) -> None:
         self._address, self._resources = address, resources
-        self.opened: Future[Crew] = Future()
+        self.opened: Future[ActorCache] = Future()
 
     def open(self) -> None:
         if self.opened.done():
             return
         from shardwright.jobs.workers import cluster
-        from shardwright.jobs.workers.crew import Crew
+        from shardwright.jobs.workers.actor_cache import ActorCache
 
         try:
             self._resources.enter_context(cluster.connected(self._address))
         except ShardwrightError as error:
             self.opened.set_exception(error)
         else:
-            crew = Crew(is_shared=True)
-            self._resources.callback(crew.disband)
-            self.opened.set_result(crew)
+            cache = ActorCache(is_shared=True)
+            self._resources.callback(cache.close)
+            self.opened.set_result(cache)
 
     def tidy(self) -> None:
         if self.opened.done() and not self.opened.exception():
@@ -93,12 +93,12 @@ class _Connection:
 
 
 class _Fleet:
-    """The jobs' threads send it errands, so that one thread starts Ray and reports results."""
+    """The jobs' threads send it callbacks, so that one thread starts Ray and reports results."""
 
     def __init__(self, jobs: Sequence[Job], report: Report, notifier: Notifier) -> None:
         self._jobs, self._report, self._notifier = jobs, report, notifier
-        self._ties, self._commons = ties_of(jobs), Commons()
-        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._dependencies, self._shared = dependencies_of(jobs), SharedFolders()
+        self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._threads: dict[int, threading.Thread] = {}
         self._ended: dict[int, Result] = {}
@@ -126,21 +126,21 @@ class _Fleet:
                 thread.start()
                 self._threads[index] = thread
             try:
-                errand = self._errands.get(timeout=LOOK_SECONDS)
+                callback = self._callbacks.get(timeout=LOOK_SECONDS)
             except queue.Empty:
-                errand = connection.tidy
-            errand()
+                callback = connection.tidy
+            callback()
 
     def _is_free(self, index: int) -> bool:
-        ties = self._ties[index]
-        return ties.reads | ties.replaces <= self._results.keys()
+        dependencies = self._dependencies[index]
+        return dependencies.reads | dependencies.replaces <= self._results.keys()
 
     def _work(self, index: int, connection: _Connection) -> None:
         job = self._jobs[index]
         running.set(Running(index + 1, job.locate_dest(job.dest).url, self._stopping))
         try:
             self._check_inputs_were_made(index)
-            sharing = Sharing(self._commons, self._ties[index].kin)
+            sharing = Sharing(self._shared, self._dependencies[index].siblings)
             result = _run(job, connect=partial(self._connect, connection), sharing=sharing)
         except BaseException as error:
             if self._stopping.is_set():
@@ -148,26 +148,26 @@ class _Fleet:
             log.error(str(error), exc_info=not isinstance(error, ShardwrightError))
             result = Result.of_failure(job, error)
         self._ended[index] = result
-        self._errands.put(partial(copy_context().run, self._finish, index, result))
+        self._callbacks.put(partial(copy_context().run, self._finish, index, result))
 
     def _check_inputs_were_made(self, index: int) -> None:
         """An older artifact may be there, but it is not what the spec asks to be read."""
-        for earlier in sorted(self._ties[index].reads):
+        for earlier in sorted(self._dependencies[index].reads):
             if (result := self._results[earlier]).error:
                 kind = InputError if result.status == "refused" else JobError
                 raise kind(f"it reads {result.dest}, where job {earlier + 1} has published nothing")
 
     def _connect(self, connection: _Connection) -> None:
         if not connection.opened.done():
-            self._errands.put(partial(copy_context().run, connection.open))
+            self._callbacks.put(partial(copy_context().run, connection.open))
         while True:
             check_not_stopped()
             with suppress(TimeoutError):
-                crew = connection.opened.result(LOOK_SECONDS)
+                cache = connection.opened.result(LOOK_SECONDS)
                 break
-        from shardwright.jobs.workers.crew import shared_crew
+        from shardwright.jobs.workers.actor_cache import shared_cache
 
-        shared_crew.set(crew)
+        shared_cache.set(cache)
 
     def _finish(self, index: int, result: Result) -> None:
         self._threads.pop(index, None)

@@ -70,19 +70,19 @@ def jobs_in(spec: Any, overrides: dict[str, Any]) -> list[Job]:
     entries = shared.pop("jobs", [{}])
     if not isinstance(entries, list | tuple) or not 1 <= len(entries) <= MAX_JOBS:
         raise InputError(f"the spec's `jobs` should be a list of 1 to {MAX_JOBS} jobs")
-    common, roster = _choices(shared, "the spec"), Roster()
+    common, job_list = _choices(shared, "the spec"), JobList()
     for number, entry in enumerate(entries, start=1):
         subject = f"job {number} of the spec" if len(entries) > 1 else "the spec"
         own = _choices(_settings(entry, subject), subject)
         choices = common | own | {name: [value] for name, value in overrides.items()}
         try:
-            roster.add(choices)
+            job_list.add(choices)
         except InputError as error:
             raise InputError(f"{subject}: {error}") from None
-    return roster.jobs
+    return job_list.jobs
 
 
-class Roster:
+class JobList:
     """Jobs with their sources found and their placeholders filled, each with a DEST of its own."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from shardwright import engines
 from shardwright.artifact import Checkpoint, Engines, EngineSpec, Manifest, Origin
 from shardwright.artifact.records import Finished, find_record
-from shardwright.jobs.driver import Rehearsal, calibration_folder, engines_folder
+from shardwright.jobs.driver import DryRun, calibration_folder, engines_folder
 from shardwright.jobs.forecast.durations import Step
 from shardwright.jobs.forecast.plan import Changes
 from shardwright.jobs.steps.sharing import Sharing
@@ -16,13 +16,13 @@ from shardwright.planning import CheckpointPlan
 NAMES_SHOWN = 3
 
 
-class Foresight:
+class PlannedFolders:
     """The folders that the earlier jobs of a spec would have made."""
 
     def __init__(self) -> None:
         self._made: set[str] = set()
 
-    def changes(self, job: Rehearsal, options: Options, sharing: Sharing) -> Changes:
+    def changes(self, job: DryRun, options: Options, sharing: Sharing) -> Changes:
         if job.is_unchanged:
             return Changes(dest=job.store.location.url, steps=(), reasons=())
         checkpoint_plan, spec = job.job_plan.checkpoint_plan, job.job_plan.engine_spec
@@ -45,7 +45,7 @@ class Foresight:
         return Changes(dest=job.store.location.url, steps=(*dict.fromkeys(steps),), reasons=reasons)
 
     def _steps(
-        self, job: Rehearsal, sharing: Sharing, folder: str, kind: type[Finished], making: Step
+        self, job: DryRun, sharing: Sharing, folder: str, kind: type[Finished], making: Step
     ) -> list[Step]:
         is_foreseen = folder in self._made
         self._made.add(folder)
@@ -54,7 +54,7 @@ class Foresight:
         return ["copy" if is_foreseen or sharing.find(folder, kind) else making]
 
 
-def _reasons(job: Rehearsal, spec: EngineSpec | None, options: Options) -> Iterator[str]:
+def _reasons(job: DryRun, spec: EngineSpec | None, options: Options) -> Iterator[str]:
     current, checkpoint_plan = job.current, job.job_plan.checkpoint_plan
     if current is None:
         yield "DEST has no artifact"

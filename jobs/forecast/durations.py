@@ -6,7 +6,7 @@ from math import prod
 from typing import Literal
 
 from shardwright.jobs.steps.planning import JobPlan, Subject
-from shardwright.jobs.workers.staffing import default_actors
+from shardwright.jobs.workers.actor_count import default_actors
 from shardwright.options import Options
 from shardwright.planning import SourceModel
 from shardwright.transfer.schedule import Schedule

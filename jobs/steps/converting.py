@@ -5,9 +5,9 @@ from shardwright.artifact import Checkpoint
 from shardwright.errors import JobError
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.workers import cluster, metrics
+from shardwright.jobs.workers.actor_count import default_actors
 from shardwright.jobs.workers.demand import Demand
 from shardwright.jobs.workers.pool import Pool
-from shardwright.jobs.workers.staffing import default_actors
 from shardwright.options import Options
 from shardwright.planning import CheckpointPlan
 from shardwright.storage import Store, UploadGoneError

@@ -17,7 +17,7 @@ from shardwright.storage.copiers import Copier, CopyRefusedError
 LOOK_SECONDS = 0.2
 
 
-class Commons:
+class SharedFolders:
     """Whose turn it is to make each folder, and where it is. Its name stands for its bytes."""
 
     def __init__(self) -> None:
@@ -40,10 +40,12 @@ class Commons:
 
 
 class Sharing:
-    """One job's use of the commons. `kin` are DESTs where an earlier run may have left its work."""
+    """For one job. `siblings` are DESTs where an earlier run may have left its work."""
 
-    def __init__(self, commons: Commons | None = None, kin: Sequence[Location] = ()) -> None:
-        self._commons, self._kin = commons or Commons(), kin
+    def __init__(
+        self, shared: SharedFolders | None = None, siblings: Sequence[Location] = ()
+    ) -> None:
+        self._shared, self._siblings = shared or SharedFolders(), siblings
 
     def obtain(
         self,
@@ -54,10 +56,10 @@ class Sharing:
         make: Callable[[], Finished],
     ) -> Finished:
         """A checkpoint or engines that `store` lacks."""
-        with self._commons.turn(folder):
+        with self._shared.turn(folder):
             if (found := self.find(folder, kind)) is None:
                 made = make()
-                self._commons.holders[folder] = store.location
+                self._shared.holders[folder] = store.location
                 return made
         holder, record = found
         log.info(f"copying {holder.url_of(folder)}")
@@ -82,10 +84,10 @@ class Sharing:
     @contextmanager
     def completing(self, store: Store, folder: str) -> Iterator[None]:
         """For a folder of files that are each written once. The body makes those still missing."""
-        with self._commons.turn(folder):
+        with self._shared.turn(folder):
             self.gather(store, folder)
             yield
-            self._commons.holders[folder] = store.location
+            self._shared.holders[folder] = store.location
 
     def gather(self, store: Store, folder: str) -> None:
         """Copies the files that another job has in that folder."""
@@ -101,8 +103,8 @@ class Sharing:
                     return
 
     def _candidates(self, folder: str) -> Iterator[Store]:
-        known = self._commons.holders.get(folder)
-        return map(open_store, dict.fromkeys(filter(None, (known, *self._kin))))
+        known = self._shared.holders.get(folder)
+        return map(open_store, dict.fromkeys(filter(None, (known, *self._siblings))))
 
 
 def _copy_file(holder: Store, file: File, store: Store) -> None:

@@ -8,12 +8,12 @@ from typing import Any, Self, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from shardwright.actors.worker import Briefing, Worker
+from shardwright.actors.worker import DriverContext, Worker
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.jobs.fleet.running import check_not_stopped
 from shardwright.jobs.progress import log
 from shardwright.jobs.workers import cluster, metrics
-from shardwright.jobs.workers.crew import Actor, Crew, shared_crew
+from shardwright.jobs.workers.actor_cache import Actor, ActorCache, shared_cache
 from shardwright.jobs.workers.demand import Demand
 from shardwright.storage import Location
 
@@ -48,9 +48,9 @@ class Pool:
     ) -> None:
         check_not_stopped()
         demand.check_possible()
-        self._crew = shared_crew.get() or Crew(is_shared=False)
-        self._post = self._crew.post(kind, demand, calls_in_flight)
-        self._arguments, self._briefing = arguments, Briefing.of_driver(locations)
+        self._cache = shared_cache.get() or ActorCache(is_shared=False)
+        self._spec = self._cache.spec_of(kind, demand, calls_in_flight)
+        self._arguments, self._context = arguments, DriverContext.of_driver(locations)
         self._demand, self._fits_a_node = demand, demand.fits_a_node()
         self._timeout = timeout if cluster.can_grow() else max(timeout, LOCAL_START_SECONDS)
         self._size, self._calls_in_flight = size, calls_in_flight
@@ -67,7 +67,7 @@ class Pool:
         busy = [*self._starting.values(), *(actor for actor, _ in self._calls.values())]
         unsound = {id(actor): actor for actor in busy}
         sound = [actor for actor in self._ready if id(actor) not in unsound]
-        self._crew.release(self, self._post, sound, unsound.values())
+        self._cache.release(self, self._spec, sound, unsound.values())
 
     def call(self, method: str, item: Any = None) -> Any:
         [(_, result)] = self.map(method, [item])
@@ -94,7 +94,7 @@ class Pool:
                 if any(tries[held] == MOST_TRIES for held in unfinished):
                     raise self._kept_dying(lost) from None
                 queue.extendleft(unfinished)
-                self._call_the_roll()
+                self._ping_idle()
                 continue
             del self._calls[reference]
             self._free_slots.append(actor)
@@ -106,8 +106,8 @@ class Pool:
     def _resize(self, calls_left: int) -> None:
         """No more actors are asked for than there is work, so no node is started for nothing."""
         missing = max(min(self._size, calls_left) - len(self._ready) - len(self._starting), 0)
-        for actor in self._crew.hire(self, self._post, missing, self._arguments):
-            self._starting[actor.start_over.remote(self._arguments, self._briefing)] = actor
+        for actor in self._cache.acquire(self, self._spec, missing, self._arguments):
+            self._starting[actor.start_over.remote(self._arguments, self._context)] = actor
 
     def _next_finished(self, calls_left: int) -> ray.ObjectRef:
         since = noticed = time.monotonic()
@@ -121,7 +121,7 @@ class Pool:
             if self._calls:
                 continue
             now = time.monotonic()
-            if self._crew.is_busy_for_others(self) and self._fits_a_node:
+            if self._cache.is_busy_for_others(self) and self._fits_a_node:
                 since = now
             if now - since >= self._timeout:
                 raise self._demand.never_came(self._timeout)
@@ -154,7 +154,7 @@ class Pool:
         metrics.count("workers_lost", 1)
         return [index for _, index in map(self._calls.pop, held) if index is not None]
 
-    def _call_the_roll(self) -> None:
+    def _ping_idle(self) -> None:
         """A node takes many actors with it, and an item must not use up its tries on the dead."""
         while self._free_slots:
             actor = self._free_slots.popleft()

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from shardwright.actors.runner import Runner
-from shardwright.actors.worker import Briefing
+from shardwright.actors.worker import DriverContext
 from shardwright.artifact import Artifact, EngineSpec, open_artifact
 from shardwright.engines.sizes import MAX_PICKS
 from shardwright.errors import InputError, JobError, ShardwrightError, secrets_hidden
@@ -87,8 +87,8 @@ class EngineBackend(Backend):
         self._finished_batches: list[int] = []
         tp = artifact.manifest.checkpoint.recipe.split.tp
         self._stages = [runners[first : first + tp] for first in range(0, len(runners), tp)]
-        briefing = Briefing.of_driver((artifact.location,))
-        _results([runner.enlist.remote(briefing) for runner in runners])
+        context = DriverContext.of_driver((artifact.location,))
+        _results([runner.configure.remote(context) for runner in runners])
         if tp > 1:
             for stage, stack in itertools.product(self._stages, artifact.model.stacks):
                 group = stage[0].new_group.remote()

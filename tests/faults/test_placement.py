@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from shardwright.actors.worker import Briefing, Worker
+from shardwright.actors.worker import DriverContext, Worker
 from shardwright.errors import JobError
 from shardwright.jobs.workers import cluster
 from shardwright.jobs.workers.demand import Demand
@@ -74,7 +74,7 @@ def test_a_saved_login_reaches_the_actors_and_nothing_else(rig, small, disk, tmp
 
 def test_only_work_that_reads_the_hub_gets_the_token(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert "HF_TOKEN" not in Briefing.of_driver((locate("s3://bucket/model"),)).variables
-    briefing = Briefing.of_driver((locate("hf://org/gated"),))
-    assert briefing.variables["HF_TOKEN"] == TOKEN
-    assert TOKEN not in repr(briefing)
+    assert "HF_TOKEN" not in DriverContext.of_driver((locate("s3://bucket/model"),)).variables
+    context = DriverContext.of_driver((locate("hf://org/gated"),))
+    assert context.variables["HF_TOKEN"] == TOKEN
+    assert TOKEN not in repr(context)

@@ -12,7 +12,7 @@ import ray
 import shardwright as api
 from shardwright.artifact import open_artifact
 from shardwright.jobs.workers import cluster
-from shardwright.jobs.workers.crew import Crew, shared_crew
+from shardwright.jobs.workers.actor_cache import ActorCache, shared_cache
 from shardwright.jobs.workers.demand import Demand
 from shardwright.jobs.workers.pool import Pool
 from tests.faults.rig import wait_until
@@ -107,11 +107,11 @@ def test_build_returns_the_manifest_and_whether_it_is_new(one_cpu, llama, tmp_pa
 
 def test_actors_pass_between_pools_and_make_way_for_other_kinds(one_cpu):
     def work(kind, name):
-        shared_crew.set(crew)
+        shared_cache.set(cache)
         with Pool(kind, (name,), Demand("sleep"), timeout=60, size=2) as pool:
             answers[name] = [answer for _, answer in pool.map("sleep", [0.1, 0.1])]
 
-    crew, answers = Crew(is_shared=True), {}
+    cache, answers = ActorCache(is_shared=True), {}
     with cluster.connected(one_cpu):
         for jobs in ([(Sleeper, "a"), (Sleeper, "b"), (Sleeper, "c")], [(Other, "d")]):
             threads = [threading.Thread(target=work, args=job) for job in jobs]
@@ -119,7 +119,7 @@ def test_actors_pass_between_pools_and_make_way_for_other_kinds(one_cpu):
                 thread.start()
             for thread in threads:
                 thread.join()
-        crew.disband()
+        cache.close()
         wait_until(lambda: ray.available_resources().get("CPU") == 1)
     pid = answers["a"][0][1]
     assert [answers[name] for name in "abc"] == [[(name, pid)] * 2 for name in "abc"]

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from shardwright import InputError
-from shardwright.jobs.fleet.ordering import ties_of
+from shardwright.jobs.fleet.ordering import dependencies_of
 from shardwright.jobs.fleet.spec import jobs_in, parse_spec, spec_schema
 
 SPEC = """\
@@ -126,6 +126,6 @@ def test_who_waits_for_whom():
         {"source": "s3://bucket/a/unrelated", "dest": "s3://bucket/old"},
         {"source": "c/manifest.json", "dest": "c/../d"},
     ]
-    ties = ties_of(jobs_in({"jobs": entries}, {}))
-    assert [tie.reads for tie in ties] == [set(), {0}, {1}, set(), {2}]
-    assert [tie.replaces for tie in ties] == [set(), set(), set(), {0}, set()]
+    dependencies = dependencies_of(jobs_in({"jobs": entries}, {}))
+    assert [job.reads for job in dependencies] == [set(), {0}, {1}, set(), {2}]
+    assert [job.replaces for job in dependencies] == [set(), set(), set(), {0}, set()]

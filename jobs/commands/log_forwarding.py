@@ -13,7 +13,7 @@ from shardwright.jobs.wording import printable
 from shardwright.redaction import redacted
 
 
-class Relay:
+class LogForwarder:
     def __init__(
         self, jobs: Sequence[Job], log_format: LogFormat, as_json: bool, subject: str | None
     ) -> None:

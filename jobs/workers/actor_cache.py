@@ -20,13 +20,13 @@ from shardwright.jobs.workers.demand import Demand
 Actor = Any
 
 SPARE_SECONDS = 3
-"""How long a shared crew keeps an actor that no pool wants."""
+"""How long a shared cache keeps an actor that no pool wants."""
 MEMORY_STEP_BYTES = 256 << 20
-"""A shared crew rounds reservations up to this, so that similar jobs ask for the same actors."""
+"""A shared cache rounds reservations up to this, so that similar jobs ask for the same actors."""
 
 
-class Post(NamedTuple):
-    """Actors of one post can stand in for each other."""
+class ActorSpec(NamedTuple):
+    """Actors of one spec can stand in for each other."""
 
     kind: type[Worker]
     demand: Demand
@@ -35,7 +35,7 @@ class Post(NamedTuple):
 
 @dataclass
 class _Reserve:
-    """The actors of a post that no pool has. Those that are starting are in order of age."""
+    """The actors of a spec that no pool has. Those that are starting are in order of age."""
 
     starting: dict[ray.ObjectRef, Actor] = field(default_factory=dict)
     idle: list[Actor] = field(default_factory=list)
@@ -50,61 +50,63 @@ class _Reserve:
             ray.kill(self.starting.popitem()[1] if self.starting else self.idle.pop())
 
 
-class Crew:
+class ActorCache:
     """Safe to share between threads."""
 
     def __init__(self, *, is_shared: bool) -> None:
-        self._is_shared, self._is_disbanded = is_shared, False
+        self._is_shared, self._is_closed = is_shared, False
         self._lock = threading.Lock()
-        self._reserves: defaultdict[Post, _Reserve] = defaultdict(_Reserve)
-        self._lacking: dict[object, tuple[Post, int]] = {}
+        self._reserves: defaultdict[ActorSpec, _Reserve] = defaultdict(_Reserve)
+        self._lacking: dict[object, tuple[ActorSpec, int]] = {}
         self._at_work: set[object] = set()
 
-    def post(self, kind: type[Worker], demand: Demand, calls_in_flight: int) -> Post:
+    def spec_of(self, kind: type[Worker], demand: Demand, calls_in_flight: int) -> ActorSpec:
         memory_bytes = -(-demand.memory_bytes // MEMORY_STEP_BYTES) * MEMORY_STEP_BYTES
         if (
             self._is_shared
             and (rounded := replace(demand, memory_bytes=memory_bytes)).fits_a_node()
         ):
             demand = rounded
-        return Post(kind, demand, calls_in_flight)
+        return ActorSpec(kind, demand, calls_in_flight)
 
-    def hire(self, pool: object, post: Post, count: int, arguments: tuple[Any, ...]) -> list[Actor]:
+    def acquire(
+        self, pool: object, spec: ActorSpec, count: int, arguments: tuple[Any, ...]
+    ) -> list[Actor]:
         """Up to `count` actors that have started, or failed to. The rest are asked of Ray."""
         with self._lock:
-            if self._is_disbanded:
+            if self._is_closed:
                 raise KeyboardInterrupt
-            reserve = self._reserves[post]
+            reserve = self._reserves[spec]
             if count and (starting := list(reserve.starting)):
                 started, _ = ray.wait(starting, num_returns=len(starting), timeout=0)
                 reserve.idle += map(reserve.starting.pop, started)
-            hired, reserve.idle = reserve.idle[:count], reserve.idle[count:]
-            if hired:
+            acquired, reserve.idle = reserve.idle[:count], reserve.idle[count:]
+            if acquired:
                 self._at_work.add(pool)
-            self._lacking[pool] = post, count - len(hired)
-            self._dismiss_spares()
-            if (missing := self._wanted()[post] - len(reserve)) > 0:
-                options = post.demand.ray_options() | {"max_concurrency": post.calls_in_flight}
-                kind = ray.remote(post.kind).options(**options)
+            self._lacking[pool] = spec, count - len(acquired)
+            self._kill_spares()
+            if (missing := self._wanted()[spec] - len(reserve)) > 0:
+                options = spec.demand.ray_options() | {"max_concurrency": spec.calls_in_flight}
+                kind = ray.remote(spec.kind).options(**options)
                 for actor in (kind.remote(*arguments) for _ in range(missing)):
                     reserve.starting[actor.ping.remote()] = actor
-            return hired
+            return acquired
 
     def release(
-        self, pool: object, post: Post, sound: Iterable[Actor], unsound: Iterable[Actor]
+        self, pool: object, spec: ActorSpec, sound: Iterable[Actor], unsound: Iterable[Actor]
     ) -> None:
         """The pool has ended. Its sound actors have no call under way."""
         with self._lock:
             # Ray has been shut down, and would take a call as a request to start again.
-            if self._is_disbanded:
+            if self._is_closed:
                 return
             for actor in unsound:
                 ray.kill(actor)
-            self._reserves[post].idle += sound
-            self._reserves[post].last_wanted = time.monotonic()
+            self._reserves[spec].idle += sound
+            self._reserves[spec].last_wanted = time.monotonic()
             self._lacking.pop(pool, None)
             self._at_work.discard(pool)
-            self._dismiss_spares()
+            self._kill_spares()
 
     def is_busy_for_others(self, pool: object) -> bool:
         with self._lock:
@@ -112,29 +114,29 @@ class Crew:
 
     def tidy(self) -> None:
         with self._lock:
-            self._dismiss_spares()
+            self._kill_spares()
 
-    def disband(self) -> None:
+    def close(self) -> None:
         with self._lock:
-            self._is_disbanded = True
+            self._is_closed = True
             for reserve in self._reserves.values():
                 reserve.shrink_to(0)
 
-    def _wanted(self) -> Counter[Post]:
-        wanted = Counter[Post]()
-        for post, count in self._lacking.values():
-            wanted[post] += count
+    def _wanted(self) -> Counter[ActorSpec]:
+        wanted = Counter[ActorSpec]()
+        for spec, count in self._lacking.values():
+            wanted[spec] += count
         return wanted
 
-    def _dismiss_spares(self) -> None:
+    def _kill_spares(self) -> None:
         wanted, now = self._wanted(), time.monotonic()
-        short = {post for post, count in wanted.items() if count > len(self._reserves[post].idle)}
-        for post, reserve in self._reserves.items():
-            if len(reserve) <= wanted[post]:
+        short = {spec for spec, count in wanted.items() if count > len(self._reserves[spec].idle)}
+        for spec, reserve in self._reserves.items():
+            if len(reserve) <= wanted[spec]:
                 reserve.last_wanted = now
-            elif not self._is_shared or short - {post} or now > reserve.last_wanted + SPARE_SECONDS:
-                reserve.shrink_to(wanted[post])
+            elif not self._is_shared or short - {spec} or now > reserve.last_wanted + SPARE_SECONDS:
+                reserve.shrink_to(wanted[spec])
 
 
-shared_crew: ContextVar[Crew | None] = ContextVar("shared_crew", default=None)
-"""Set in the threads of jobs that run together. Elsewhere each pool has a crew of its own."""
+shared_cache: ContextVar[ActorCache | None] = ContextVar("shared_cache", default=None)
+"""Set in the threads of jobs that run together. Elsewhere each pool has a cache of its own."""

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardwright.jobs.forecast.gpu_fit import GpuFit
-from shardwright.jobs.forecast.outlook import Outlook
 from shardwright.jobs.forecast.plan import Plan
+from shardwright.jobs.forecast.plan_results import PlanResult
 from shardwright.jobs.wording import duration_text, printable, size_text
 
 
-def prospects_text(plan: Plan) -> str:
+def forecast_text(plan: Plan) -> str:
     return _lines(_rows(plan))
 
 
@@ -33,23 +33,23 @@ def _rows(plan: Plan) -> list[tuple[str, str]]:
     return rows
 
 
-def outlook_text(number: int, outlook: Outlook) -> str:
-    rows = [("from", outlook.source)]
-    rows += _rows(outlook.plan) if outlook.plan else [("because", r) for r in outlook.reasons]
-    rows += [("caveat", caveat) for caveat in outlook.plan.caveats] if outlook.plan else []
-    rows += [("because", outlook.error)] if outlook.error else []
-    return printable(f"job {number}: {outlook.dest}: {outlook.status}\n") + _lines(rows, "  ")
+def result_text(number: int, result: PlanResult) -> str:
+    rows = [("from", result.source)]
+    rows += _rows(result.plan) if result.plan else [("because", r) for r in result.reasons]
+    rows += [("caveat", caveat) for caveat in result.plan.caveats] if result.plan else []
+    rows += [("because", result.error)] if result.error else []
+    return printable(f"job {number}: {result.dest}: {result.status}\n") + _lines(rows, "  ")
 
 
-def total_text(outlooks: Sequence[Outlook]) -> str:
-    counts = Counter(outlook.status for outlook in outlooks)
+def total_text(results: Sequence[PlanResult]) -> str:
+    counts = Counter(result.status for result in results)
     text = ", ".join(f"{n} {'to build' if s == 'build' else s}" for s, n in counts.items())
-    times = [outlook.plan.step_seconds for outlook in outlooks if outlook.plan]
+    times = [result.plan.step_seconds for result in results if result.plan]
     work = sum(s for steps in times for step, s in steps.items() if step != "start")
     start = max((steps.get("start", 0) for steps in times), default=0)
     if start:
         text += f"; roughly {duration_text(start + work)}, or less where jobs fit side by side"
-    return f"{len(outlooks)} job(s): {text}"
+    return f"{len(results)} job(s): {text}"
 
 
 def _fit_text(fit: GpuFit) -> str:
