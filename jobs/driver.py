@@ -31,10 +31,10 @@ from shardwright.jobs.steps.provenance import Provenance
 from shardwright.jobs.steps.rejections import held_back
 from shardwright.jobs.steps.sharing import Sharing
 from shardwright.jobs.steps.verifying import (
-    check_can_verify,
     describe_failure,
     open_gate,
     recorded_inputs,
+    source_to_verify,
     verify_on_cluster,
 )
 from shardwright.jobs.workers import metrics
@@ -46,6 +46,7 @@ from shardwright.transfer import stored_checkpoint
 from shardwright.transfer.placement import place
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import is_verified
+from shardwright.verification.references import reference_network
 
 PathOrUrl = str | os.PathLike[str]
 
@@ -111,7 +112,7 @@ class _Job:
     def dry_run(self) -> DryRun:
         """With no cluster to ask, the GPU is taken to be that of the current engines."""
         built = self.current and self.current.engines
-        job_plan = self._plan(lambda: built.spec.gpu if built else None)
+        job_plan = self._plan(lambda: built.spec.gpu if built else None, is_dry_run=True)
         is_unchanged = bool(
             self._current_if_unchanged(job_plan)
             or held_back(self._publication, job_plan, self._options, engines_folder)
@@ -160,7 +161,7 @@ class _Job:
         log.info(f"the target is the cluster's GPU, {gpu.name}")
         return gpu
 
-    def _plan(self, default_gpu: Callable[[], Gpu | None]) -> JobPlan:
+    def _plan(self, default_gpu: Callable[[], Gpu | None], is_dry_run: bool = False) -> JobPlan:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
         subject = self._subject = open_subject(self._source, options)
@@ -171,7 +172,10 @@ class _Job:
             overlap.check_holds_no_model(self._store)
         self._gate = open_gate(subject, options)
         if options.verify:
-            check_can_verify(subject, options)
+            source = source_to_verify(subject, options)
+            # This refuses a model that cannot be run, but loads torch, which `plan` must not.
+            if not is_dry_run:
+                reference_network(source)
         if gpu is None and needs_gpu(subject, options):
             plan_job(subject, options, stand_in_gpu(subject, options))
             gpu = default_gpu() or stand_in_gpu(subject, options)

@@ -7,23 +7,22 @@ from shardwright.errors import InputError
 from shardwright.jobs.summaries import agreement_text
 from shardwright.options import Options
 from shardwright.planning import SourceModel
+from shardwright.sources import Source
 from shardwright.verification.gate import PROMPT_TOKENS, Gate, prompt_samples
 from shardwright.verification.origin import Whereabouts, open_original
-from shardwright.verification.references import reference_network
 from shardwright.verification.tolerances import first_fault
 
 MOST_CPUS = 16
 
 
-def check_can_verify(subject: SourceModel | Artifact, options: Options) -> None:
-    """Refuses a model that cannot be run. An artifact is held against its own source."""
+def source_to_verify(subject: SourceModel | Artifact, options: Options) -> Source:
+    """Refuses a format that cannot be verified. An artifact is held against its own source."""
     check_format(options.format)
     if isinstance(subject, SourceModel):
-        reference_network(subject.source)
-    else:
-        manifest = subject.manifest
-        check_format(manifest.checkpoint.recipe.format)
-        reference_network(open_original(manifest, *recorded_inputs(manifest, options)).source)
+        return subject.source
+    manifest = subject.manifest
+    check_format(manifest.checkpoint.recipe.format)
+    return open_original(manifest, *recorded_inputs(manifest, options)).source
 
 
 def open_gate(subject: SourceModel | Artifact, options: Options) -> Gate:
