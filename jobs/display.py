@@ -47,7 +47,7 @@ class _Lines(logging.Formatter):
 class _JsonLines(logging.Formatter):
     def __init__(self, subject: str | None) -> None:
         super().__init__()
-        self._subject = subject and redacted(subject)
+        self._subject = subject
 
     def format(self, record: logging.LogRecord) -> str:
         line = {

@@ -5,7 +5,7 @@ from shardwright.jobs.commands.flags import Flags, Json
 from shardwright.jobs.commands.job_lists import jobs_of, raise_failures
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.fleet.notifying import Notifier
-from shardwright.jobs.fleet.results import Result, print_result, urls_of
+from shardwright.jobs.fleet.results import Result, print_result, shown_url, urls_of
 from shardwright.jobs.fleet.runner import run_alone, run_together
 from shardwright.jobs.fleet.spec import Job
 from shardwright.jobs.summaries import manifest_text
@@ -39,7 +39,8 @@ def build(
     as_json
         Print a line of JSON for each job, as it ends.
     """
-    show_log(log_format, spec or dest)
+    named = spec or dest
+    show_log(log_format, named and shown_url(named))
     options, report = options or Options(), print_result if as_json else _print_manifest
     try:
         jobs = jobs_of(source, dest, spec, options)

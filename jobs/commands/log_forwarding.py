@@ -10,7 +10,6 @@ from shardwright.jobs.fleet.results import Result, print_result, urls_of
 from shardwright.jobs.fleet.spec import Job
 from shardwright.jobs.progress import log
 from shardwright.jobs.wording import printable
-from shardwright.redaction import redacted
 
 
 class LogForwarder:
@@ -20,7 +19,7 @@ class LogForwarder:
         """`subject` is as for `show_log`. The cluster knows only its own copy of the spec."""
         self._log_format, self._as_json = log_format, as_json
         self._awaited = {urls_of(job)[1]: job for job in jobs}
-        self._dests, self._subject = set(self._awaited), subject and redacted(subject)
+        self._dests, self._subject = set(self._awaited), subject
         self._unfinished = ""
 
     @property

@@ -20,7 +20,7 @@ from shardwright.jobs.commands.job_lists import jobs_of
 from shardwright.jobs.commands.log_forwarding import LogForwarder
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.fleet.placeholders import escaped
-from shardwright.jobs.fleet.results import urls_of
+from shardwright.jobs.fleet.results import shown_url, urls_of
 from shardwright.jobs.fleet.spec import URL_OPTIONS, Job
 from shardwright.jobs.progress import log
 from shardwright.jobs.workers.deadline import within
@@ -74,7 +74,8 @@ def submit(
     as_json
         Print a line of JSON for each job, as it ends.
     """
-    show_log(log_format, subject := spec or dest)
+    named = spec or dest
+    show_log(log_format, subject := named and shown_url(named))
     jobs = jobs_of(source, dest, spec, options or Options())
     if len(jobs) == 1:
         show_log(log_format, subject := urls_of(jobs[0])[1])

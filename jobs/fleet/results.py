@@ -75,12 +75,12 @@ def error_text(error: BaseException) -> str:
 
 
 def urls_of(job: Job) -> tuple[str, str]:
-    """SOURCE and DEST in their one spelling. One that is refused may hold a secret."""
+    return shown_url(job.source), shown_url(job.dest)
 
-    def shown(url: str) -> str:
-        try:
-            return locate(url).url
-        except InputError:
-            return HIDDEN
 
-    return shown(job.source), shown(job.dest)
+def shown_url(url: str) -> str:
+    """In its one spelling. One that is refused may hold a secret."""
+    try:
+        return locate(url).url
+    except InputError:
+        return HIDDEN

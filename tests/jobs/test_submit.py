@@ -233,6 +233,14 @@ def test_bad_options_are_refused_before_anything_is_sent(
     assert "hush" not in line
 
 
+@pytest.mark.parametrize("command", ["build", "submit"])
+def test_a_line_about_the_command_names_its_spec_unless_that_is_a_secret(command, tmp_path, capsys):
+    absent = str(tmp_path / "absent.yaml")
+    for spec, shown in ((absent, absent), ("s3://specs/a.yaml?key=hush", "***")):
+        assert run([command, "--spec", spec, "--log-format", "json"]) == 2
+        assert json.loads(capsys.readouterr().err)["job"] == shown
+
+
 def test_plain_ray_job_submit_from_the_checkout(head, source, bucket):
     build = [
         "python",
