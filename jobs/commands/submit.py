@@ -7,7 +7,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ import yaml
 from shardwright.errors import InputError, JobError, ShardwrightError
 from shardwright.jobs.commands.flags import Flags, Json
 from shardwright.jobs.commands.job_lists import jobs_of
-from shardwright.jobs.commands.relay import Relay
+from shardwright.jobs.commands.log_forwarding import LogForwarder
 from shardwright.jobs.display import LogFormat, show_log
 from shardwright.jobs.fleet.placeholders import escaped
-from shardwright.jobs.fleet.results import urls_of
+from shardwright.jobs.fleet.results import shown_url, urls_of
 from shardwright.jobs.fleet.spec import URL_OPTIONS, Job
 from shardwright.jobs.progress import log
 from shardwright.jobs.workers.deadline import within
@@ -34,6 +34,8 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ANSWER_SECONDS = 20
 """Ray's own client waits for ever."""
 SEND_SECONDS = 600
+QUIET_SECONDS = 30
+"""After so long without a line of the log, the cluster is asked whether the job still runs."""
 SPEC_NAME = "job.yaml"
 FILE_SETTINGS = ("config", "calibration", "fp8_scales", "prompts")
 """These travel with the job if they name a file on this machine, of at most FILE_BYTES."""
@@ -72,25 +74,26 @@ def submit(
     as_json
         Print a line of JSON for each job, as it ends.
     """
-    show_log(log_format)
+    named = spec or dest
+    show_log(log_format, subject := named and shown_url(named))
     jobs = jobs_of(source, dest, spec, options or Options())
     if len(jobs) == 1:
-        show_log(log_format, only_job=urls_of(jobs[0])[1])
-    relay = Relay(jobs, log_format, as_json)
+        show_log(log_format, subject := urls_of(jobs[0])[1])
+    forwarder = LogForwarder(jobs, log_format, as_json, subject)
     try:
-        job_id, status = _submit(jobs, relay, no_wait)
+        job_id, status = _submit(jobs, forwarder, no_wait)
     except ShardwrightError as error:
-        relay.give_up(error)
+        forwarder.give_up(error)
         raise
     if no_wait:
         print(json.dumps({"job_id": job_id}) if as_json else job_id)
     else:
         kind = InputError if status == 2 else JobError
-        relay.give_up(kind(f"{job_id} ended with status {status} and no result; see its log"))
+        forwarder.give_up(kind(f"{job_id} ended with status {status} and no result; see its log"))
     return status
 
 
-def _submit(jobs: list[Job], relay: Relay, no_wait: bool) -> tuple[str, int]:
+def _submit(jobs: list[Job], forwarder: LogForwarder, no_wait: bool) -> tuple[str, int]:
     """Returns Ray's id of the job, and the exit status."""
     address = _address_of(jobs)
     settings = [_settings_for_cluster(job) for job in jobs]
@@ -104,13 +107,13 @@ def _submit(jobs: list[Job], relay: Relay, no_wait: bool) -> tuple[str, int]:
     )
     try:
         with _explained(address, f"the cluster at {address} did not take the job"):
-            within(SEND_SECONDS, lambda: _send(client, job_id, settings, relay.flags))
+            within(SEND_SECONDS, lambda: _send(client, job_id, settings, forwarder.flags))
         fields = {"event": "submitted", "job_id": job_id, "address": address}
         log.info(f"submitted {job_id} to {address}", extra={"fields": fields})
         if no_wait:
             return job_id, 0
         with _explained(address, f"lost touch with {job_id}, which may still run", ways_on):
-            return job_id, _follow(client, job_id, relay)
+            return job_id, _follow(client, job_id, forwarder)
     except KeyboardInterrupt:
         raise JobError(f"no longer watching {job_id}, which goes on. {ways_on}") from None
 
@@ -160,8 +163,8 @@ def _explain_paths(settings: list[dict[str, Any]]) -> None:
 def _connect(address: str) -> Client:
     from ray.job_submission import JobSubmissionClient
 
-    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-    logging.getLogger("ray").setLevel(logging.ERROR)
+    for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     logging.getLogger("ray").handlers = list(log.handlers)
     # Ray's client prefers the environment to the address that it is given.
     os.environ[ADDRESS_VARIABLES[0]] = address
@@ -193,16 +196,28 @@ def _send(client: Client, job_id: str, jobs: list[dict[str, Any]], flags: str) -
         )
 
 
-def _follow(client: Client, job_id: str, relay: Relay) -> int:
+def _follow(client: Client, job_id: str, forwarder: LogForwarder) -> int:
     import asyncio
 
-    async def relay_log() -> None:
-        async for text in client.tail_job_logs(job_id):
-            relay.feed(text)
-        relay.flush()
+    def ask(question: Callable[[str], Any]) -> Any:
+        return within(ANSWER_SECONDS, lambda: question(job_id))
 
-    asyncio.run(relay_log())
-    job = within(ANSWER_SECONDS, lambda: client.get_job_info(job_id))
+    async def forward_log() -> None:
+        """A tunnel or a load balancer may drop a quiet stream, and tell neither end."""
+        stream, seen = client.tail_job_logs(job_id), 0
+        while True:
+            reading = asyncio.ensure_future(anext(stream, None))
+            while not (await asyncio.wait([reading], timeout=QUIET_SECONDS))[0]:
+                if ask(client.get_job_status).is_terminal():
+                    return forwarder.feed(ask(client.get_job_logs)[seen:])
+            if (text := reading.result()) is None:
+                return None
+            forwarder.feed(text)
+            seen += len(text)
+
+    asyncio.run(forward_log())
+    forwarder.flush()
+    job = ask(client.get_job_info)
     if not job.status.is_terminal():
         raise ConnectionAbortedError
     if job.driver_exit_code in (0, 1, 2):
