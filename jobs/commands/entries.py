@@ -6,15 +6,17 @@ from typing import Any
 from shardwright.artifact import Manifest
 from shardwright.artifact.artifact import HISTORY, MANIFEST_URL, no_manifest
 from shardwright.artifact.history import History, check_not_pulled, kept_name, name_of
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.summaries import table
 from shardwright.jobs.wording import size_text
 from shardwright.storage import open_destination, open_store
 
 
-def open_history(dest: str, reach: Reach, to_write: bool = False) -> tuple[History, str | None]:
+def open_history(
+    dest: str, s3_flags: S3Flags, to_write: bool = False
+) -> tuple[History, str | None]:
     """The history, and the manifest that was named in DEST's place, if one was."""
-    location, named = options_of(reach).locate_dest(dest), None
+    location, named = options_of(s3_flags).locate_dest(dest), None
     if match := MANIFEST_URL.fullmatch(location.url):
         location = replace(location, url=match[1])
         named = match[2] if match[2].startswith(f"{HISTORY}/") else None

@@ -3,7 +3,7 @@
 from shardwright.artifact.garbage import collect
 from shardwright.artifact.leases import EXPIRE_SECONDS
 from shardwright.errors import InputError
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.wording import printable, size_text
 from shardwright.storage import open_destination
 
@@ -15,7 +15,7 @@ def gc(
     keep: int = 3,
     dry_run: bool = False,
     grace: int = EXPIRE_SECONDS,
-    reach: Reach = None,
+    s3_flags: S3Flags = None,
 ) -> None:
     """Remove old artifacts, and what stopped jobs have left.
 
@@ -34,7 +34,7 @@ def gc(
     """
     if keep < 1:
         raise InputError("--keep must be at least 1, since the current artifact always stays")
-    store = open_destination(options_of(reach).locate_dest(dest))
+    store = open_destination(options_of(s3_flags).locate_dest(dest))
     garbage = collect(store, keep, grace, dry_run)
     remove, abort = ("would remove", "would abort") if dry_run else ("removed", "aborted")
     for file in garbage.files:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from shardwright.artifact import open_artifact
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.wording import printable
 from shardwright.storage import Location
 
@@ -29,7 +29,7 @@ def generate(
     backend: Literal["cpu", "tensorrt"] = "cpu",
     address: str | None = None,
     timeout: float = 900,
-    reach: Reach = None,
+    s3_flags: S3Flags = None,
 ) -> None:
     """Continue a prompt with a published model, and print the continuation.
 
@@ -64,7 +64,7 @@ def generate(
     timeout
         With --backend tensorrt: seconds to wait for the GPUs.
     """
-    with _loaded(options_of(reach).locate_dest(dest), backend, address, timeout) as model:
+    with _loaded(options_of(s3_flags).locate_dest(dest), backend, address, timeout) as model:
         text = model.generate(
             prompt,
             max_new_tokens=max_new_tokens,

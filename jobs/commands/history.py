@@ -5,10 +5,10 @@ import json
 from shardwright.artifact.history import name_of
 from shardwright.jobs.commands.entries import entries_text, entry_of, open_history
 from shardwright.jobs.commands.flags import Json
-from shardwright.jobs.commands.reach import Reach
+from shardwright.jobs.commands.s3_flags import S3Flags
 
 
-def history(dest: str, /, *, as_json: Json = False, reach: Reach = None) -> None:
+def history(dest: str, /, *, as_json: Json = False, s3_flags: S3Flags = None) -> None:
     """List a destination's manifests, the latest first.
 
     Parameters
@@ -18,7 +18,7 @@ def history(dest: str, /, *, as_json: Json = False, reach: Reach = None) -> None
     as_json
         Print a JSON array.
     """
-    found, _ = open_history(dest, reach)
+    found, _ = open_history(dest, s3_flags)
     current, previous = found.current and name_of(found.current), found.previous_good()
     entries = [
         entry_of(found.store.location.url, manifest, name)

@@ -2,11 +2,11 @@
 
 from shardwright.artifact import open_artifact
 from shardwright.jobs.commands.flags import Json
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.summaries import manifest_text
 
 
-def inspect(dest: str, *, as_json: Json = False, reach: Reach = None) -> None:
+def inspect(dest: str, *, as_json: Json = False, s3_flags: S3Flags = None) -> None:
     """Describe a published artifact.
 
     Parameters
@@ -16,7 +16,7 @@ def inspect(dest: str, *, as_json: Json = False, reach: Reach = None) -> None:
     as_json
         Print the whole manifest.
     """
-    artifact = open_artifact(named := options_of(reach).locate_dest(dest))
+    artifact = open_artifact(named := options_of(s3_flags).locate_dest(dest))
     manifest, url = artifact.manifest, artifact.location.url
     print(
         manifest.model_dump_json(indent=2) if as_json else manifest_text(manifest, url, named.url)

@@ -5,12 +5,12 @@ import json
 from shardwright.artifact.catalog import artifacts_under
 from shardwright.jobs.commands.entries import entries_text, entry_of
 from shardwright.jobs.commands.flags import Json
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.progress import log
 from shardwright.storage import open_store
 
 
-def list(root: str, /, *, as_json: Json = False, reach: Reach = None) -> None:
+def list(root: str, /, *, as_json: Json = False, s3_flags: S3Flags = None) -> None:
     """List the current artifact of every destination under a folder or prefix.
 
     Parameters
@@ -20,7 +20,7 @@ def list(root: str, /, *, as_json: Json = False, reach: Reach = None) -> None:
     as_json
         Print a JSON array.
     """
-    store = open_store(options_of(reach).locate_dest(root))
+    store = open_store(options_of(s3_flags).locate_dest(root))
     entries = [entry_of(url, manifest) for url, manifest in artifacts_under(store).items()]
     if as_json:
         print(json.dumps(entries, indent=2))

@@ -4,13 +4,13 @@ from shardwright.artifact import releasing
 from shardwright.artifact.history import kept_name, name_of
 from shardwright.errors import InputError
 from shardwright.jobs.commands.entries import open_history
-from shardwright.jobs.commands.reach import Reach
+from shardwright.jobs.commands.s3_flags import S3Flags
 from shardwright.jobs.progress import log
 from shardwright.jobs.wording import printable
 
 
 def pin(
-    dest: str, manifest: str | None = None, /, *, remove: bool = False, reach: Reach = None
+    dest: str, manifest: str | None = None, /, *, remove: bool = False, s3_flags: S3Flags = None
 ) -> None:
     """Keep an artifact from gc, and print the URL that will go on naming it.
 
@@ -23,7 +23,7 @@ def pin(
     remove
         Take the pin away.
     """
-    found, named = open_history(dest, reach, to_write=True)
+    found, named = open_history(dest, s3_flags, to_write=True)
     if named and manifest is not None:
         raise InputError("name one manifest: after DEST, or in its place")
     assert found.current

@@ -10,7 +10,7 @@ from shardwright.artifact.history import check_not_pulled
 from shardwright.artifact.publishing import Publication
 from shardwright.errors import InputError
 from shardwright.jobs.commands.entries import size_of
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.steps import overlap
 from shardwright.jobs.summaries import manifest_text
@@ -25,7 +25,7 @@ def promote(
     /,
     *,
     label: list[str] | None = None,
-    reach: Reach = None,
+    s3_flags: S3Flags = None,
 ) -> None:
     """Copy an artifact's very bytes to another destination, and make it current there.
 
@@ -40,7 +40,7 @@ def promote(
     label
         KEY=VALUE, to add to the artifact's labels at TO. May be repeated.
     """
-    options, labels = options_of(reach), checked(Options, {"label": label or ()}).labels
+    options, labels = options_of(s3_flags), checked(Options, {"label": label or ()}).labels
     artifact, location = open_artifact(options.locate_input(source)), options.locate_dest(dest)
     if MANIFEST_URL.fullmatch(location.url):
         raise InputError(f"TO is a manifest, {location.url}; name a folder")

@@ -12,7 +12,7 @@ from shardwright.engines import triton_repository
 from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.gpus import Gpu, parse_gpu
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.serving import serving_command
 from shardwright.jobs.summaries import manifest_text
@@ -38,7 +38,7 @@ def pull(
     tensorrt_version: str | None = None,
     strict: bool = False,
     force: bool = False,
-    reach: Reach = None,
+    s3_flags: S3Flags = None,
 ) -> None:
     """Download an artifact, checking every file. The same command resumes it.
 
@@ -65,7 +65,7 @@ def pull(
         raise InputError("--strict and --force contradict each other; give one")
     if scheme_of(url := locate(folder).url) != "file":
         raise InputError(f"pull writes to a local folder, not to {url}")
-    target, artifact = Path(url), open_artifact(options_of(reach).locate_dest(dest))
+    target, artifact = Path(url), open_artifact(options_of(s3_flags).locate_dest(dest))
     repository = _repository(artifact, target) if triton else None
     files = pulling.wanted_files(artifact.manifest, rank or (), target)
     host = parse_gpu(gpu) if gpu else engines.visible_gpu()

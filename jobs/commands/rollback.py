@@ -3,13 +3,13 @@
 from shardwright.artifact import releasing
 from shardwright.errors import InputError
 from shardwright.jobs.commands.entries import open_history
-from shardwright.jobs.commands.reach import Reach
+from shardwright.jobs.commands.s3_flags import S3Flags
 from shardwright.jobs.progress import log
 from shardwright.jobs.summaries import manifest_text
 
 
 def rollback(
-    dest: str, /, *, to: str | None = None, allow: str | None = None, reach: Reach = None
+    dest: str, /, *, to: str | None = None, allow: str | None = None, s3_flags: S3Flags = None
 ) -> None:
     """Make the previous good artifact current again, and reject the current one.
 
@@ -24,7 +24,7 @@ def rollback(
     allow
         Only withdraw this manifest's rejection, so that the next build may publish it.
     """
-    found, named = open_history(dest, reach, to_write=True)
+    found, named = open_history(dest, s3_flags, to_write=True)
     url = found.store.location.url
     if sum(given is not None for given in (named, to, allow)) > 1:
         raise InputError("name one manifest: with --to, with --allow, or in place of DEST")

@@ -9,7 +9,7 @@ from shardwright.artifact import Artifact, Verification, open_artifact
 from shardwright.artifact.history import check_not_pulled
 from shardwright.artifact.publishing import amend
 from shardwright.errors import InputError, JobError
-from shardwright.jobs.commands.reach import Reach, options_of
+from shardwright.jobs.commands.s3_flags import S3Flags, options_of
 from shardwright.jobs.progress import step
 from shardwright.jobs.steps.verifying import (
     check_format,
@@ -39,7 +39,7 @@ def verify(
     address: str | None = None,
     timeout: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 900,
     record: bool = False,
-    reach: Reach = None,
+    s3_flags: S3Flags = None,
 ) -> None:
     """Check an artifact's files, and its weights and logits against the source.
 
@@ -60,7 +60,7 @@ def verify(
 
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise InputError(f"--report: {report} should name a file in a folder that exists")
-    s3 = options_of(reach).model_dump(exclude_unset=True)
+    s3 = options_of(s3_flags).model_dump(exclude_unset=True)
     options = checked(Options, {"verify": True, "max_kl": max_kl, "prompts": prompts} | s3)
     artifact = open_artifact(options.locate_dest(dest))
     manifest = artifact.manifest

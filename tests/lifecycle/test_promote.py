@@ -9,7 +9,7 @@ from shardwright.artifact.publishing import Publication
 from shardwright.artifact.records import find_record
 from shardwright.jobs import cli
 from shardwright.jobs.commands.gc import gc
-from shardwright.jobs.commands.reach import NAMES
+from shardwright.jobs.commands.s3_flags import NAMES
 from shardwright.storage.s3_copiers import PlainS3Copier, S3Copier
 from tests.faults.destinations import Folder, Prefix, leftovers, manifest_of, published
 from tests.lifecycle.test_copying import FOLDER, between, contents, stored, stores  # noqa: F401

@@ -18,10 +18,10 @@ _fields: dict[str, Any] = {
     for name, field in Options.model_fields.items()
     if name in NAMES
 }
-S3Flags = create_model("S3Flags", **_fields)
-Reach = Annotated[S3Flags | None, Parameter(name="*", group=Group("S3"))]  # type: ignore[valid-type]
+_Model = create_model("S3Flags", **_fields)
+S3Flags = Annotated[_Model | None, Parameter(name="*", group=Group("S3"))]  # type: ignore[valid-type]
 
 
-def options_of(reach: BaseModel | None) -> Options:
+def options_of(s3_flags: BaseModel | None) -> Options:
     """For their `locate_input` and `locate_dest`."""
-    return Options(**reach.model_dump(exclude_unset=True)) if reach else Options()
+    return Options(**s3_flags.model_dump(exclude_unset=True)) if s3_flags else Options()
