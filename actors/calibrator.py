@@ -37,6 +37,12 @@ class MeasuringActor(Worker):
         for index in calibration_store.unmeasured_layers(share):
             calibration_store.keep_statistics(index, measurer.measure(index), share)
 
+    def round(self, _: int) -> list[str]:
+        """Stores GPTQ's codes for the layers that lack them. Returns the rarely chosen experts."""
+        from shardwright.calibration.rounding import Rounder
+
+        return list(Rounder(self._calibration_store, self._batches, self._device).run())
+
 
 class FittingActor(Worker):
     def __init__(self, calibration_store: CalibrationStore) -> None:

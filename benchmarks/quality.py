@@ -36,11 +36,13 @@ SCHEMES = {
     "fp8": {"quant": "fp8"},
     "fp8-per-token": {"quant": "fp8", "activation_scales": "per-token"},
     "nvfp4": {"quant": "nvfp4", "gpu": "B200"},
+    "hf-int4": {"format": "hf", "quant": "int4"},
+    "hf-int4-gptq": {"format": "hf", "quant": "int4-gptq"},
     "kv-int8": {"kv_cache": "int8"},
     "kv-fp8": {"kv_cache": "fp8"},
 }
-UNCALIBRATED = ("int8", "int4", "int4-rtn", "fp8-per-token")
-WITHOUT_RIVAL = ("nvfp4",)
+UNCALIBRATED = ("int8", "int4", "int4-rtn", "fp8-per-token", "hf-int4")
+WITHOUT_RIVAL = ("nvfp4", "hf-int4")
 CALIBRATION_TOPICS = ("execmodel", "objects", "import", "debugger", "formatstrings", "types")
 EVALUATION_TOPICS = ("comparisons", "calls", "attribute-access", "customization", "try", "binary")
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
@@ -71,7 +73,7 @@ def measure(trial: Trial, scheme: str) -> None:
     from tests.support.local import convert_locally
 
     options, dest = {"dtype": "float32", **SCHEMES[scheme]}, trial.folder / "artifact"
-    if scheme in ("int4-rtn", "int4-awq"):
+    if scheme in ("int4-rtn", "int4-awq", "hf-int4", "hf-int4-gptq"):
         options["group_size"] = str(trial.group_size)
     if scheme not in UNCALIBRATED:
         text = trial.folder / "calibration.jsonl"
@@ -116,6 +118,9 @@ def main() -> None:
         trial = prepare(given.folder / model, model, given.calibration_tokens, given.tokens)
         side = "rival" if given.rival else "ours"
         missing = [scheme for scheme in given.scheme if not trial.result(side, scheme)]
+        if model == "gpt2":
+            # Servers quantise no Conv1D, so it has no quantised folder.
+            missing = [scheme for scheme in missing if not scheme.startswith("hf-")]
         if given.rival:
             missing = [scheme for scheme in missing if scheme not in WITHOUT_RIVAL]
         if given.rival and missing:

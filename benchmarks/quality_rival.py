@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
@@ -45,6 +46,7 @@ def recipe(scheme: str, group_size: int, is_gpt2: bool) -> list[Any]:
         "int4": (rounding("int", "channel", 4), None),
         "int4-rtn": (rounding("int", "group", 4), None),
         "int4-awq": (rounding("int", "group", 4), None),
+        "hf-int4-gptq": (rounding("int", "group", 4), None),
         "smoothquant": (rounding("int", "channel"), rounding("int", "token")),
         "smoothquant-static": (rounding("int", "tensor"), rounding("int", "tensor")),
         "fp8": (rounding("float", "tensor"), rounding("float", "tensor")),
@@ -53,6 +55,8 @@ def recipe(scheme: str, group_size: int, is_gpt2: bool) -> list[Any]:
     if inputs and not inputs["dynamic"]:
         inputs["observer"] = "static_minmax"
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    if scheme == "hf-int4-gptq":
+        return [GPTQModifier(config_groups={"all": group}, ignore=["lm_head"], actorder="static")]
     steps = [QuantizationModifier(config_groups={"all": group}, ignore=["lm_head"])]
     if scheme == "int4-awq":
         mappings = [AWQMapping(*fold) for fold in GPT2_FOLDS] if is_gpt2 else None

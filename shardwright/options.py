@@ -201,7 +201,7 @@ class Options(BaseModel):
     exclude: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = ()
     """Patterns of layers to keep in floating point, such as 'layers.0.*' or down_proj."""
     calibration: Url | None = None
-    """A text, JSON, CSV or Parquet file, for smoothquant, fp8, int4-awq and --kv-cache."""
+    """A text, JSON, CSV or Parquet file, for the schemes and caches that are calibrated."""
     calibration_tokens: Annotated[Count, Field(le=MAX_CALIBRATION_TOKENS)] = 65536
     """How many tokens of the --calibration file to use, from its start."""
     fp8_scales: Url | None = None

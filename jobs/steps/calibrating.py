@@ -14,8 +14,10 @@ from shardwright.jobs.workers.demand import Demand
 from shardwright.jobs.workers.pool import Pool
 from shardwright.options import Options
 from shardwright.planning import CheckpointPlan
+from shardwright.planning.calibration_gptq import GptqCalibration
 from shardwright.quantization.statistics import LEAST_EXPERT_TOKENS
 from shardwright.storage import Location, Store
+from shardwright.weights import Array
 
 LAYERS_WORTH_AN_ACTOR = 8
 BATCHES_WORTH_AN_ACTOR = 4
@@ -31,22 +33,23 @@ def calibrate(store: Store, checkpoint_plan: CheckpointPlan, options: Options) -
     source = checkpoint_plan.calibration.source
     adapters = {view.tensor.location for value in source.adapted.values() for view in value.views()}
     locations = (store.location, *{source.location, *adapters})
-    if unfitted := calibration_store.unfitted_layers():
+    if not (unfitted := calibration_store.unfitted_layers()):
+        log.info(f"the scales are already stored, as {calibration_store.calibration.scales_folder}")
+    elif isinstance(checkpoint_plan.calibration, GptqCalibration):
+        _round(calibration_store, locations, options)
+    else:
         if calibration_store.unmeasured_layers():
             calibration_store = _measure(calibration_store, locations, options)
         else:
             folder = calibration_store.calibration.statistics_folder
             log.info(f"the statistics are already stored, as {folder}")
         _fit(calibration_store, unfitted, locations, options)
-    else:
-        log.info(f"the scales are already stored, as {calibration_store.calibration.scales_folder}")
     return checkpoint_plan.with_scales(calibration_store.scales())
 
 
-def _measure(
-    calibration_store: CalibrationStore, locations: tuple[Location, ...], options: Options
-) -> CalibrationStore:
-    """Returns the store with the number of shares that the samples were measured in."""
+def _batches_and_demand(
+    calibration_store: CalibrationStore, options: Options
+) -> tuple[list[Array], Demand]:
     if options.address is None:
         require_transformers("calibration")
     batches, memory_bytes = (
@@ -56,13 +59,33 @@ def _measure(
     log.info(f"calibrating on {sum(ids.size for ids in batches):,} tokens")
     on_gpu = options.device == "cuda" or (options.device == "auto" and bool(cluster.gpu_types()))
     demand = Demand("calibrate", memory_bytes, gpus=int(on_gpu))
-    if not on_gpu:
-        demand = demand.with_threads(MOST_THREADS, options.timeout)
+    return batches, demand if on_gpu else demand.with_threads(MOST_THREADS, options.timeout)
+
+
+def _round(
+    calibration_store: CalibrationStore, locations: tuple[Location, ...], options: Options
+) -> None:
+    """One actor does it all, since each layer waits for the one before."""
+    batches, demand = _batches_and_demand(calibration_store, options)
+    arguments = calibration_store, batches, options.device if demand.gpus else "cpu"
+    pool = Pool(
+        MeasuringActor, arguments, demand, timeout=options.timeout, size=1, locations=locations
+    )
+    with step("calibrate"), pool:
+        rare = [name for _, names in pool.map("round", [0]) for name in names]
+    _report_rare(rare, "They are rounded without GPTQ")
+
+
+def _measure(
+    calibration_store: CalibrationStore, locations: tuple[Location, ...], options: Options
+) -> CalibrationStore:
+    """Returns the store with the number of shares that the samples were measured in."""
+    batches, demand = _batches_and_demand(calibration_store, options)
     worth = min(len(batches) // BATCHES_WORTH_AN_ACTOR, options.workers or len(batches))
     calibration_store = replace(calibration_store, shares=max(min(worth, _room_for(demand)), 1))
     pool = Pool(
         MeasuringActor,
-        (calibration_store, batches, options.device if on_gpu else "cpu"),
+        (calibration_store, batches, options.device if demand.gpus else "cpu"),
         demand,
         timeout=options.timeout,
         size=calibration_store.shares,
@@ -106,9 +129,14 @@ def _fit(
     )
     with step("fit scales"), pool:
         rare = sorted(path for _, paths in pool.map("fit", layers) for path in paths)
+    _report_rare(
+        rare, "They are not rescaled, and take the largest input that their layer's experts saw"
+    )
+
+
+def _report_rare(rare: list[str], consequence: str) -> None:
     if rare:
         log.warning(
             f"{len(rare)} expert(s) saw under {LEAST_EXPERT_TOKENS} tokens, such as {rare[0]}. "
-            "They are not rescaled, and take the largest input that their layer's experts saw; "
-            "more varied --calibration text would reach them"
+            f"{consequence}; more varied --calibration text would reach them"
         )

@@ -10,7 +10,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from shardwright.errors import InputError
-from shardwright.forward.network import Pass
+from shardwright.forward.network import Network, Pass
 from shardwright.forward.opening import source_network
 from shardwright.planning.calibration import BATCHES_TOGETHER, Calibration
 from shardwright.quantization.statistics import KEYS, VALUES, Activations, Measured, matrix_names
@@ -23,7 +23,7 @@ class Measurer:
     """Keeps the hidden states between layers. `batches` are token ids, `[rows, tokens]` each."""
 
     def __init__(self, calibration: Calibration, batches: Sequence[Array], device: str) -> None:
-        self._network = source_network(dequantized(calibration.source), _in_turn, device=device)
+        self._network = source_network(dequantized(calibration.source), in_turn, device=device)
         self._network.held_expert_bytes = 0
         self._network.observe(self._see, self._see_cache)
         self._batches = [torch.tensor(ids, dtype=torch.long, device=device) for ids in batches]
@@ -40,20 +40,12 @@ class Measurer:
         return self._measured
 
     def _advance(self) -> None:
-        index, passes, self._measured = self._next_layer, self._passes, Measured()
+        index, self._measured = self._next_layer, Measured()
         self._next_layer += 1
-        with self._network.layer(index) as run:
-            for first in range(0, len(passes), BATCHES_TOGETHER):
-                for forward, output in _expert_by_expert(run, passes[first:][:BATCHES_TOGETHER]):
-                    # After the last layer, a pass would go on to logits that nobody needs.
-                    if self._next_layer < self._network.depth:
-                        forward.resume(output)
+        advance(self._network, index, self._passes)
         for name, found in self._measured.items():
             if not all(np.isfinite(values).all() for values in vars(found).values()):
-                raise InputError(
-                    f"calibration met NaN or infinity in layer {index} of the source, at "
-                    f"{shown(name)}"
-                )
+                raise non_finite(index, name)
 
     def _see(self, tensors: Sequence[str], expert: int | None, x: Tensor, y: Tensor) -> None:
         if not len(rows := x.flatten(0, -2)):
@@ -69,22 +61,38 @@ class Measurer:
             self._see([name], None, side.reshape(-1, 1), side)
 
 
-def _in_turn(tensors: Sequence[str], expert: int | None, x: Tensor) -> Tensor:
-    """A pass that comes to another expert waits until `_expert_by_expert` lets it go on."""
+def non_finite(index: int, name: str) -> InputError:
+    return InputError(
+        f"calibration met NaN or infinity in layer {index} of the source, at {shown(name)}"
+    )
+
+
+def advance(network: Network, index: int, passes: Sequence[Pass]) -> None:
+    with network.layer(index) as run:
+        for forward, output in expert_by_expert(run, passes):
+            # After the last layer, a pass would go on to logits that nobody needs.
+            if index + 1 < network.depth:
+                forward.resume(output)
+
+
+def in_turn(tensors: Sequence[str], expert: int | None, x: Tensor) -> Tensor:
+    """A pass that comes to another expert waits until `expert_by_expert` lets it go on."""
     if expert is not None and expert != getattr(routine := getcurrent(), "expert", None):
         routine.expert = expert
         routine.parent.switch()
     return x
 
 
-def _expert_by_expert(
-    run: Callable[[Pass], Any], passes: Sequence[Pass]
+def expert_by_expert(
+    run: Callable[[Pass], Any], passes: Sequence[Pass], together: int | None = None
 ) -> Iterator[tuple[Pass, Any]]:
-    """Each pass with the layer's output. All use one expert before any goes on to the next, so an
-    expert is read once for them all, and only one is held."""
-    routines = {greenlet(partial(run, forward)): forward for forward in passes}
-    while routines:
-        routine = min(routines, key=lambda waiting: getattr(waiting, "expert", -1))
-        output = routine.switch()
-        if routine.dead:
-            yield routines.pop(routine), output
+    """Each pass with the layer's output. Those that go `together` all use one expert before any
+    goes on to the next, so an expert is read once for them all, and only one is held."""
+    step = together or BATCHES_TOGETHER
+    for first in range(0, len(passes), step):
+        routines = {greenlet(partial(run, each)): each for each in passes[first : first + step]}
+        while routines:
+            routine = min(routines, key=lambda waiting: getattr(waiting, "expert", -1))
+            output = routine.switch()
+            if routine.dead:
+                yield routines.pop(routine), output

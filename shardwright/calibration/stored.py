@@ -59,16 +59,28 @@ class CalibrationStore:
             self._keep(whole, merged.tensors())
         measured = self._read(whole)
         fitted = self.calibration.fit(index, measured, read_array)
-        self._keep(_name(self.calibration.scales_folder, index), fitted)
+        self.keep_scales(index, fitted)
         return self.calibration.rare_experts(index, measured, read_array)
+
+    def keep_scales(self, index: int, scales: Mapping[str, Array]) -> None:
+        """This file marks the layer as finished, so any codes are stored before it."""
+        self._keep(_name(self.calibration.scales_folder, index), scales)
+
+    def keep_codes(self, index: int, group: int, tensors: Mapping[str, Array]) -> None:
+        self._write(_name(self.calibration.scales_folder, index, f"/{group}"), tensors)
+
+    def codes(self, index: int) -> dict[str, StoredTensor]:
+        return self._tensors(f"{self.calibration.scales_folder}/layer{index}")
 
     def scales(self) -> dict[str, StoredTensor]:
         """Only headers are read: each converting actor fetches the values that it needs."""
         if self.unfitted_layers():
             raise JobError("calibration's files were removed while the job ran; run it again")
-        store, folder = self.store, self.calibration.scales_folder
-        files = store.list_files(folder)
-        own = [files[_name(folder, index)] for index in self.calibration.layers]
+        return self._tensors(self.calibration.scales_folder)
+
+    def _tensors(self, folder: str) -> dict[str, StoredTensor]:
+        store = self.store
+        own = [f for name, f in store.list_files(folder).items() if name.endswith(".safetensors")]
         return {tensor.name: tensor for tensor in index_safetensors(store, own)}
 
     def _share_name(self, index: int, share: int) -> str:
@@ -86,8 +98,11 @@ class CalibrationStore:
 
     def _keep(self, name: str, tensors: Mapping[str, Array]) -> None:
         arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in tensors.items()}
+        self._write(name, arrays)
+
+    def _write(self, name: str, arrays: Mapping[str, Array]) -> None:
         with suppress(WriteConflictError):
-            self.store.replace(name, safetensors.numpy.save(arrays), None)
+            self.store.replace(name, safetensors.numpy.save(dict(arrays)), None)
 
 
 def _name(folder: str, layer: int, part: str = "") -> str:

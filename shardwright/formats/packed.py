@@ -10,9 +10,10 @@ from shardwright import kernels
 from shardwright.quantization import Cast, Encoding, Product, TensorSpec
 from shardwright.quantization.encoding import LEAST_FLOAT16_SCALE, Floor, float16_floor
 from shardwright.quantization.fp8 import ToFp8
+from shardwright.quantization.gptq import GPTQ_CODES, Gptq
 from shardwright.quantization.nearest import UnderGlobalScale, nearest
 from shardwright.weights import DTYPES, Array, Expr, Fill, Reader
-from shardwright.weights.quant import BITS, FP8_BLOCK, LARGEST, WHOLE, Grid
+from shardwright.weights.quant import BITS, FP8_BLOCK, LARGEST, WHOLE, Grid, Quant
 from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE
 from shardwright.weights.weight import Weight
 
@@ -43,7 +44,10 @@ class Packed(Encoding):
         element, height = self.grid.element, rows.shape[0]
         byte = DTYPES[{"e4m3": FP8, "e2m1": "uint8"}.get(element, "int8")]
         out = None if element == "int4" else outs[0].view(byte).reshape(height, -1)
-        values, scales, error = nearest(rows, read, self.grid, self.dtype, out, self.search)
+        if GPTQ_CODES.is_on(rows):
+            values, scales, error = Gptq(Quant(self.grid)).round(rows, read, self.dtype)
+        else:
+            values, scales, error = nearest(rows, read, self.grid, self.dtype, out, self.search)
         if element == "int4":
             kernels.pack_words(values, outs[0].view(np.int32).reshape(height, -1))
         elif element == "int8":

@@ -1,6 +1,6 @@
 """The network of a source, or of a published folder as a server would run it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from shardwright.forward.own import OWN_NETWORKS
 from shardwright.forward.parameters import ConvertedParameters, Parameters
 from shardwright.forward.transformers_network import TransformersNetwork, empty_model
 from shardwright.sources import Source, read_array
-from shardwright.weights import Reader
+from shardwright.weights import Expr, Reader
 from shardwright.weights.quant import LARGEST, Grid
 from shardwright.weights.scales import INPUT_SCALE
 
@@ -28,9 +28,13 @@ def source_network(
     read: Reader = read_array,
     device: str = "cpu",
     adapt: Callable[[Parameters], Parameters] = lambda parameters: parameters,
+    values: Mapping[str, Expr] | None = None,
 ) -> Network:
-    """Of a vision-encoder-decoder, only the decoder is run. `adapt` may change any parameter."""
-    values = {name: weight.value for name, weight in models.weights_of(source).items()}
+    """Of a vision-encoder-decoder, only the decoder is run. `adapt` may change any parameter.
+
+    `values` stand in for the source's tensors, and are looked up whenever a layer is loaded.
+    """
+    values = values or {name: weight.value for name, weight in models.weights_of(source).items()}
     config: Any = source.config
     model_type, root = str(config.get("model_type")).lower(), ""
     if own := OWN_NETWORKS.get(model_type):

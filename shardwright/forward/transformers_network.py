@@ -48,6 +48,8 @@ class TransformersNetwork(Network):
             if isinstance(module, torch.nn.Linear | transformers.Conv1D):
                 module.register_forward_pre_hook(self._tap_linear)
                 module.register_forward_hook(self._see_linear)
+            elif type(module).__name__.endswith("Attention"):
+                module.register_forward_hook(_without_scores)
 
     def start(self, **inputs: Any) -> Pass:
         while self._ends:
@@ -142,6 +144,12 @@ class _CacheWatcher(TorchFunctionMode):  # type: ignore[misc]
         if function is torch.nn.functional.scaled_dot_product_attention:
             self._see(*given[1:3])
         return function(*given, **named or {})
+
+
+def _without_scores(module: Any, given: Any, output: Any) -> Any:
+    """A layer would keep eager attention's scores, unused, while its pass waits at an expert."""
+    has_scores = isinstance(output, tuple) and getattr(output[1], "ndim", 0) == 4
+    return (output[0], None, *output[2:]) if has_scores else output
 
 
 def empty_model(settings: Mapping[str, Any], device: str) -> Any:

@@ -97,6 +97,13 @@ class Calibration(ABC):
         return f"calibration/{self.id}/scales/{self.scales_id}"
 
     @property
+    def state_size(self) -> int:
+        """How many numbers a token carries from one layer to the next."""
+        config = decoder_config(Config(self.source.config))
+        state = self.outline.hidden_size * config.count("hc_mult", 1)
+        return state + len(self.layers) * (config.values.get("hidden_size_per_layer_input") or 0)
+
+    @property
     def measuring_bytes(self) -> int:
         """A layer with one of its experts, every token's state, and what a batch makes of it."""
         floats, side, largest, expert = Counter[int](), 0, 0, 0
@@ -105,9 +112,7 @@ class Calibration(ABC):
             floats[layer] += 8 * shape[-1] if is_expert else prod(shape)
             side, largest = max(side, *shape), max(largest, prod(shape))
             expert = max(expert, prod(shape) * is_expert)
-        config = decoder_config(Config(self.source.config))
-        state = self.outline.hidden_size * config.count("hc_mult", 1)
-        state += len(self.layers) * (config.values.get("hidden_size_per_layer_input") or 0)
+        config, state = decoder_config(Config(self.source.config)), self.state_size
         scores = 3 * config.count("num_attention_heads", 64) * SEQUENCE_TOKENS
         waiting = min(self.tokens, BATCHES_TOGETHER * BATCH_TOKENS) * 4 * state if expert else 0
         activations = 3 * self.tokens * state + waiting + BATCH_TOKENS * max(5 * side, scores)

@@ -12,6 +12,8 @@ from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.planning.calibration import REVISION as STATISTICS_REVISION
 from shardwright.planning.calibration import BlocksCalibration, TableCalibration, is_static
+from shardwright.planning.calibration_gptq import REVISION as GPTQ_REVISION
+from shardwright.planning.calibration_gptq import GptqCalibration
 from shardwright.planning.checkpoint import REVISION, description, fingerprint, inputs_of
 from shardwright.planning.source_model import SourceModel
 from shardwright.sources.samples import read_samples
@@ -41,6 +43,19 @@ def calibration_of_blocks(
     )
 
 
+def gptq_calibration(
+    source_model: SourceModel, table: Sequence[Weight], recipe: Recipe, options: Options
+) -> GptqCalibration:
+    assert recipe.scheme.group_size
+    facts = GPTQ_REVISION, recipe.dtype, [(w.name, w.quant) for w in table if w.quant]
+    return GptqCalibration(
+        **_common(source_model, options, facts),
+        table=(*table,),
+        group_size=recipe.scheme.group_size,
+        dtype=recipe.dtype,
+    )
+
+
 def static_scales(
     source_model: SourceModel,
     table: Sequence[Weight],
@@ -52,10 +67,6 @@ def static_scales(
     Returns either the table with its scales, or the table as it is and the Calibration whose
     `fitted` gives it with them.
     """
-    if source_model.outline.has_cross_attention:
-        raise InputError(
-            "static fp8 takes only decoder-only models; leave out --calibration and --fp8-scales"
-        )
     if supplied is None:
         facts = [(weight.name, weight.quant) for weight in table if is_static(weight)]
         return list(table), TableCalibration(

@@ -20,7 +20,8 @@ from shardwright.formats.hf.ties import settle_ties
 from shardwright.formats.modelopt import SETTINGS_FILE
 from shardwright.gpus import Gpu
 from shardwright.options import Options
-from shardwright.planning.calibration_plans import static_scales
+from shardwright.planning.calibration import TableCalibration
+from shardwright.planning.calibration_plans import gptq_calibration, static_scales
 from shardwright.planning.checkpoint import CheckpointPlan, plan_of_checkpoint
 from shardwright.planning.collector import collector_paused
 from shardwright.planning.dtype import default_dtype
@@ -50,6 +51,11 @@ def plan_folder(source_model: SourceModel, options: Options, gpu: Gpu | None) ->
             "use --format trtllm"
         )
     check_options(options)
+    if (options.calibration or options.fp8_scales) and source_model.outline.has_cross_attention:
+        raise InputError(
+            "calibration takes only decoder-only models. Use --quant fp8, int4 or nvfp4, and leave "
+            "out --calibration and --fp8-scales"
+        )
     table, config = _tied(source_model, models.table_of(source))
     dtype = options.dtype or default_dtype(checkpoint.main_dtype(table), config, gpu, None)
     recipe = Recipe("hf", options.release, Split(), dtype, Scheme())
@@ -82,11 +88,15 @@ def plan_folder(source_model: SourceModel, options: Options, gpu: Gpu | None) ->
             documents["generation_config.json"] = json.dumps(source.generation_config, indent=2)
         return replace(written, documents=documents, caveats=tuple(caveats(name, weights)))
 
-    if recipe.scheme.name != "fp8-static":
+    if not (options.calibration or options.fp8_scales):
         checkpoint_plan = plan_of_checkpoint(source_model, recipe, output(table), None)
         return replace(checkpoint_plan, in_floats=choices.left_in_floats(table, source.adapted))
     supplied = supplied_scales(options)
-    table, calibration = static_scales(source_model, table, options, supplied)
+    calibration: TableCalibration | None
+    if recipe.scheme.method == "gptq":
+        calibration = gptq_calibration(source_model, table, recipe, options)
+    else:
+        table, calibration = static_scales(source_model, table, options, supplied)
     recipe = replace(recipe, calibration=calibration.id if calibration else None)
     checkpoint_plan = plan_of_checkpoint(source_model, recipe, output(table), None, supplied)
     in_floats = choices.left_in_floats(table, source.adapted)

@@ -10,6 +10,7 @@ from shardwright.blocks import Layer, Linear, Norm
 from shardwright.errors import InputError
 from shardwright.kernels.layouts import Layout
 from shardwright.quantization.awq import Awq
+from shardwright.quantization.gptq import Gptq
 from shardwright.quantization.kept import Kept
 from shardwright.quantization.method import Fitted, Method
 from shardwright.quantization.peaks import Peaks
@@ -78,8 +79,8 @@ class Scheme:
     activation_scales: Literal["per-token", "static"] | None = None
     roles: tuple[tuple[str, str], ...] = ()
     """In a `mixed` folder: each role and its preset."""
-    method: Literal["nearest", "search"] | None = None
-    """How a folder's FP4 blocks got their scales."""
+    method: Literal["nearest", "search", "gptq"] | None = None
+    """How a folder's FP4 blocks got their scales, or its integers their codes."""
     dialect: str | None = None
     """A folder's dialect, if it is not compressed-tensors."""
 
@@ -98,6 +99,7 @@ class Scheme:
             weights = replace(weights, block=(WHOLE, WHOLE))
         if inputs and self.activation_scales == "static":
             inputs = replace(inputs, block=(WHOLE, WHOLE))
+        method = Gptq if self.method == "gptq" else method
         settings = {} if self.alpha is None else {"alpha": self.alpha}
         return method(Quant(weights, inputs), **settings)
 

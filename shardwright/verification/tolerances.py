@@ -32,6 +32,7 @@ ALLOWANCES = {
     "int4 groups": Allowance(1 / 15, 0.8, 1.5),
     "e4m3": Allowance(1 / 16, 0.3, 0.2),
     "awq": Allowance(0.41, 0.6, 1),
+    "gptq": Allowance(0.36, 0.8, 1.5),
     "smoothquant": Allowance(1 / 254, 0.6, 1),
     "exact": Allowance(0, 0.02, 2e-3),
     "e2m1": Allowance(1 / 2, 1.2, 3),

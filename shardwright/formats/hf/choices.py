@@ -94,6 +94,15 @@ def choose_scheme(chosen: Sequence[Weight], family: Family, options: Options) ->
         roles=tuple(names.items()) if len(formats) > 1 else (),
         method=(options.method or "search") if any("fp4" in name for name in formats) else None,
     )
+    if "int4-gptq" in roles.values():
+        scheme = replace(scheme, method="gptq")
+        if coded := next(
+            (m for m in matrices if m.quant and m.quant.weights.element == "int4"), None
+        ):
+            raise InputError(
+                f"{shown(coded.module)} has 4-bit integers already, and GPTQ could only add to "
+                "their error. Leave out --quant and --calibration to keep them"
+            )
     for weight in (*matrices, *(w for w in chosen if w.stacking == "interleaved")):
         grid, inputs = scheme.quant_of(weight.role).weights, weight.value.shape[1]
         if inputs % (grid.block[1] if grid.element == "e2m1" else values_per_word(grid)):
@@ -118,7 +127,7 @@ def _name(
     if quant == "nvfp4":
         had_scales = all(w.quant == NVFP4_STATIC for w in chosen if roles[w.role] == quant)
         return "nvfp4-static" if had_scales or options.activation_scales == "static" else "nvfp4"
-    return "int4-group" if quant == "int4" else cast(FormatName, quant)
+    return "int4-group" if quant in ("int4", "int4-gptq") else cast(FormatName, quant)
 
 
 def quantized(table: Iterable[Weight], scheme: Scheme, floats: set[str]) -> list[Weight]:

@@ -8,10 +8,11 @@ APPLICABLE = HOW_TO_RUN | {
     *("server", "gpu", "tp", "moe_tp", "moe_ep"),
 }
 APPLICABLE_WITH = {
-    "group_size": ("int4", "int8"),
+    "group_size": ("int4", "int8", "int4-gptq"),
     "method": ("nvfp4", "mxfp4"),
     "activation_scales": ("fp8", "nvfp4"),
-    **dict.fromkeys(("calibration", "calibration_tokens", "fp8_scales"), ("fp8",)),
+    "fp8_scales": ("fp8",),
+    **dict.fromkeys(("calibration", "calibration_tokens"), ("fp8", "int4-gptq")),
 }
 ONLY_IN_FOLDERS = ("mxfp4", "fp8-block")
 HARMLESS = (("builder", "none"),)
@@ -26,8 +27,8 @@ REASONS = {
     "the server chooses the cache's type when it starts": ("kv_cache",),
 }
 LACKING_SCHEMES = {
-    "int4-awq": "compressed-tensors has no place for AWQ's scales of the inputs; use --quant int4",
-    "int4-gptq": "it only keeps a quantised source's integers; use --quant int4",
+    "int4-awq": "compressed-tensors has no place for AWQ's scales of the inputs; use --quant int4 "
+    "or int4-gptq",
     "smoothquant": "compressed-tensors has no place for its scales of the inputs; use --quant fp8",
 }
 
@@ -52,7 +53,15 @@ def check_options(options: Options) -> None:
             f"--format hf has no {quant}: {LACKING_SCHEMES[quant]}, or --format trtllm"
         )
     if len(asked - {"none"}) > 1 and (options.calibration or options.fp8_scales):
-        raise InputError("static fp8 goes with no other format; leave out its scales or text")
+        raise InputError(
+            "a calibrated scheme or static fp8 goes with no other format; give every role the "
+            "same one or none, or leave out the scales or text"
+        )
+    if "int4-gptq" in asked and not options.calibration:
+        raise InputError(
+            "--quant int4-gptq needs --calibration, a file of text like the prompts that the model "
+            "will see. --quant int4 needs none, and keeps a 4-bit source's integers"
+        )
     if "fp8" not in asked and options.activation_scales == "per-token":
         raise InputError("--activation-scales per-token is only for --quant fp8; leave it out")
     moe_tp, moe_ep = options.moe_tp, options.moe_ep
