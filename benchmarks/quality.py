@@ -38,11 +38,13 @@ SCHEMES = {
     "nvfp4": {"quant": "nvfp4", "gpu": "B200"},
     "hf-int4": {"format": "hf", "quant": "int4"},
     "hf-int4-gptq": {"format": "hf", "quant": "int4-gptq"},
+    "hf-nvfp4": {"format": "hf", "quant": "nvfp4"},
+    "hf-nvfp4-hessian": {"format": "hf", "quant": "nvfp4"},
     "kv-int8": {"kv_cache": "int8"},
     "kv-fp8": {"kv_cache": "fp8"},
 }
-UNCALIBRATED = ("int8", "int4", "int4-rtn", "fp8-per-token", "hf-int4")
-WITHOUT_RIVAL = ("nvfp4", "hf-int4")
+UNCALIBRATED = ("int8", "int4", "int4-rtn", "fp8-per-token", "hf-int4", "hf-nvfp4")
+WITHOUT_RIVAL = ("nvfp4", "hf-int4", "hf-nvfp4", "hf-nvfp4-hessian")
 CALIBRATION_TOPICS = ("execmodel", "objects", "import", "debugger", "formatstrings", "types")
 EVALUATION_TOPICS = ("comparisons", "calls", "attribute-access", "customization", "try", "binary")
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]

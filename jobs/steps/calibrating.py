@@ -130,7 +130,9 @@ def _fit(
     with step("fit scales"), pool:
         rare = sorted(path for _, paths in pool.map("fit", layers) for path in paths)
     _report_rare(
-        rare, "They are not rescaled, and take the largest input that their layer's experts saw"
+        rare,
+        "They are rounded by their weights alone, and take the largest input that their "
+        "layer's experts saw",
     )
 
 

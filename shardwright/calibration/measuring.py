@@ -1,6 +1,7 @@
 """The calibration text's way through the source, with one layer in memory at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardwright.errors import InputError
 from shardwright.forward.network import Network, Pass
 from shardwright.forward.opening import source_network
 from shardwright.planning.calibration import BATCHES_TOGETHER, Calibration
+from shardwright.quantization.nearest import HESSIAN_BLOCK
 from shardwright.quantization.statistics import KEYS, VALUES, Activations, Measured, matrix_names
 from shardwright.sources.reading import shown
 from shardwright.verification.references.dequantized import dequantized
@@ -29,6 +31,7 @@ class Measurer:
         self._batches = [torch.tensor(ids, dtype=torch.long, device=device) for ids in batches]
         self._passes: list[Pass] = []
         self._next_layer, self._measured = 0, Measured()
+        self._weighted = calibration.weighted
 
     def measure(self, index: int) -> Measured:
         """Any layer may be asked for: the ones before it are run first, if they have not been."""
@@ -44,7 +47,7 @@ class Measurer:
         self._next_layer += 1
         advance(self._network, index, self._passes)
         for name, found in self._measured.items():
-            if not all(np.isfinite(values).all() for values in vars(found).values()):
+            if not all(np.isfinite(values).all() for values in found.tensors().values()):
                 raise non_finite(index, name)
 
     def _see(self, tensors: Sequence[str], expert: int | None, x: Tensor, y: Tensor) -> None:
@@ -53,7 +56,11 @@ class Measurer:
         peaks = torch.maximum(rows.amax(0), -rows.amin(0))
         parts = peaks, rows.mean(0), rows.square().mean(0), torch.maximum(y.max(), -y.min())[None]
         found = Activations(np.array([len(rows)]), *(part.cpu().numpy() for part in parts))
-        for name in (name for tensor in tensors for name in matrix_names(tensor, expert)):
+        names = [name for tensor in tensors for name in matrix_names(tensor, expert)]
+        if not self._weighted.isdisjoint(names):
+            blocks = rows.unflatten(1, (-1, HESSIAN_BLOCK)).transpose(0, 1).contiguous()
+            found = replace(found, input_products=(blocks.mT @ blocks / len(rows)).cpu().numpy())
+        for name in names:
             self._measured.add(name, found)
 
     def _see_cache(self, keys: Tensor, values: Tensor) -> None:

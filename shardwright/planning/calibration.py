@@ -26,11 +26,13 @@ from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.quantization import Fitted, projections
+from shardwright.quantization.nearest import BLOCK_HESSIANS, HESSIAN_BLOCK
 from shardwright.quantization.peaks import fit_cache
 from shardwright.quantization.statistics import (
     EXPERT_NUMBER,
     LEAST_EXPERT_TOKENS,
     LEAST_PEAK,
+    Activations,
     Measured,
     Statistics,
     column_peaks,
@@ -50,6 +52,7 @@ SEQUENCE_TOKENS = 512
 BATCH_TOKENS = 2048
 BATCHES_TOGETHER = 8
 """So many batches go through a layer side by side, and share each read of an expert."""
+HESSIAN_DAMPING = 0.1
 LIBRARY_BYTES = 1 << 30
 PACKED = re.compile(r"\.(qweight|weight_packed)$")
 
@@ -67,6 +70,8 @@ class Calibration(ABC):
     samples: tuple[Sample, ...]
     tokens: int
     tokenizer: Copies
+    weighted: frozenset[str] = frozenset()
+    """The matrices whose blocks' Hessians are measured."""
 
     @abstractmethod
     def fit(self, index: int, measured: Measured, read: Reader) -> Mapping[str, Array]:
@@ -110,6 +115,7 @@ class Calibration(ABC):
         for layer, shape, is_expert in self._matrices():
             # An expert that is not held leaves only its statistics, which are in float64.
             floats[layer] += 8 * shape[-1] if is_expert else prod(shape)
+            floats[layer] += self._hessian_floats(shape)
             side, largest = max(side, *shape), max(largest, prod(shape))
             expert = max(expert, prod(shape) * is_expert)
         config, state = decoder_config(Config(self.source.config)), self.state_size
@@ -120,12 +126,20 @@ class Calibration(ABC):
 
     @property
     def fitting_bytes(self) -> int:
-        return LIBRARY_BYTES // 2 + 8 * max(prod(shape) for _, shape, _ in self._matrices())
+        hessians, largest = Counter[int](), 0
+        for layer, shape, _ in self._matrices():
+            hessians[layer] += self._hessian_floats(shape)
+            largest = max(largest, prod(shape))
+        return LIBRARY_BYTES // 2 + 8 * largest + 8 * max(hessians.values())
+
+    def _hessian_floats(self, shape: tuple[int, ...]) -> int:
+        """Storing them takes two more copies."""
+        return 3 * HESSIAN_BLOCK * shape[-1] if self.weighted else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableCalibration(Calibration):
-    """Static scales for the matrices of a table whose `quant` calls for them."""
+    """Static scales for the matrices whose `quant` calls for them, and NVFP4's Hessians."""
 
     table: tuple[Weight, ...]
 
@@ -140,7 +154,11 @@ class TableCalibration(Calibration):
                 peak = column_peaks(weight.value, read).max()
                 peaks[weight.group] = np.maximum(peaks[weight.group], peak)
         inputs = {group: measured.input_peak(names) for group, names in readers.items()}
-        fitted = {}
+        fitted = {
+            f"{name}.{BLOCK_HESSIANS.name}": _block_hessians(seen)
+            for name, seen in measured.items()
+            if name in self.weighted and seen.tokens >= LEAST_EXPERT_TOKENS
+        }
         for weight in weights:
             assert weight.quant
             assert weight.quant.inputs
@@ -153,7 +171,8 @@ class TableCalibration(Calibration):
 
     def fitted(self, scales: Scales) -> list[Weight]:
         def with_scales(weight: Weight) -> Weight:
-            names = {kind: f"{weight.name}.{kind.name}" for kind in (INPUT_SCALE, TENSOR_SCALE)}
+            known = INPUT_SCALE, TENSOR_SCALE, BLOCK_HESSIANS
+            names = {kind: f"{weight.name}.{kind.name}" for kind in known}
             kinds = {kind: scales[name].view() for kind, name in names.items() if name in scales}
             return replace(weight, value=attach_scales(weight.value, kinds))
 
@@ -163,7 +182,7 @@ class TableCalibration(Calibration):
         rare = (
             weight.module.rpartition(".")[0]
             for weight in self.table
-            if weight.layer == index and weight.role == "experts" and is_static(weight)
+            if weight.layer == index and weight.role == "experts" and weight.quant
             if weight.name not in measured or measured[weight.name].tokens < LEAST_EXPERT_TOKENS
         )
         return list(dict.fromkeys(rare))
@@ -237,6 +256,14 @@ class BlocksCalibration(Calibration):
 
 def is_static(weight: Weight) -> bool:
     return weight.quant is not None and weight.quant.is_static
+
+
+def _block_hessians(seen: Activations) -> Array:
+    """Few tokens show false correlations, so the fewer they are, the higher the diagonal."""
+    assert seen.input_products is not None
+    raised = 1 + np.eye(HESSIAN_BLOCK) * HESSIAN_BLOCK / seen.tokens
+    damping = np.eye(HESSIAN_BLOCK) * HESSIAN_DAMPING * np.median(seen.input_squares)
+    return (seen.input_products * raised + damping).astype(np.float32).reshape(-1, HESSIAN_BLOCK)
 
 
 def _scale(peak: float, grid: Grid) -> Array:

@@ -20,6 +20,7 @@ from shardwright.sources.samples import read_samples
 from shardwright.sources.tokenizer import is_vocabulary
 from shardwright.weights import Fill
 from shardwright.weights.attached import attach_scales
+from shardwright.weights.expressions import Unbound
 from shardwright.weights.scales import INPUT_SCALE, TENSOR_SCALE
 from shardwright.weights.weight import Weight
 
@@ -62,16 +63,21 @@ def static_scales(
     options: Options,
     supplied: dict[str, Any] | None,
 ) -> tuple[list[Weight], TableCalibration | None]:
-    """For a table in which some `quant` is static. `supplied` is what `--fp8-scales` holds.
+    """For a table in static FP8, or in NVFP4. `supplied` is what `--fp8-scales` holds.
 
-    Returns either the table with its scales, or the table as it is and the Calibration whose
-    `fitted` gives it with them.
+    Returns either the table with its scales, or the table with their places and the Calibration
+    whose `fitted` gives it with them.
     """
     if supplied is None:
         facts = [(weight.name, weight.quant) for weight in table if is_static(weight)]
-        return list(table), TableCalibration(
-            **_common(source_model, options, facts), table=(*table,)
-        )
+        in_nvfp4 = (w.name for w in table if w.quant and w.quant.weights.has_global_scale)
+        weighted = sorted(in_nvfp4) if options.method != "nearest" else []
+        common = _common(source_model, options, facts, *weighted)
+        calibration = TableCalibration(**common, table=(*table,), weighted=frozenset(weighted))
+        promised = {INPUT_SCALE: Unbound((1, 1))}
+        return [
+            replace(w, value=attach_scales(w.value, promised)) if is_static(w) else w for w in table
+        ], calibration
     if options.calibration or "calibration_tokens" in options.model_dump(exclude_defaults=True):
         raise InputError(
             "calibration does nothing here: --fp8-scales gives every scale. Leave one of them out"
@@ -84,7 +90,9 @@ def static_scales(
     return _with_supplied(table, supplied, source_model.outline.layers["decoder"]), None
 
 
-def _common(source_model: SourceModel, options: Options, facts: object) -> dict[str, Any]:
+def _common(
+    source_model: SourceModel, options: Options, facts: object, *weighted: str
+) -> dict[str, Any]:
     """The fields of any Calibration. `facts` are what decides its scales, besides statistics."""
     tokens, tokenizer = options.calibration_tokens, source_model.tokenizer
     samples = tuple(read_samples(options.locate_input(options.calibration or ""), tokens))
@@ -95,7 +103,7 @@ def _common(source_model: SourceModel, options: Options, facts: object) -> dict[
             'Lines with "input_ids"'
         )
     return {
-        "id": fingerprint(STATISTICS_REVISION, inputs_of(source_model), samples, tokens),
+        "id": fingerprint(STATISTICS_REVISION, inputs_of(source_model), samples, tokens, *weighted),
         "scales_id": fingerprint(REVISION, facts),
         "source": source_model.source,
         "outline": source_model.outline,

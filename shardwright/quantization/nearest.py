@@ -12,13 +12,16 @@ from shardwright import kernels
 from shardwright.quantization.encoding import in_model_dtype, kernel_input
 from shardwright.quantization.fp8 import round_fp8
 from shardwright.weights import DTYPES, Array, Expr, Quantized, Reader, View
-from shardwright.weights.attached import bare
+from shardwright.weights.attached import ScaleKind, bare
 from shardwright.weights.coded import Fp4, Fp8Blocks
 from shardwright.weights.derived import Nibbles
 from shardwright.weights.quant import LARGEST, WHOLE, Grid
 
 Arithmetic = Literal["modelopt", "compressed-tensors"]
 PEAK_BAND_ELEMENTS = 1 << 22
+HESSIAN_BLOCK = 16
+BLOCK_HESSIANS = ScaleKind("block_hessians", (WHOLE, WHOLE))
+"""`[K, 16]`: for each block of NVFP4 in turn, the Hessian of its inputs."""
 
 
 class Codes(NamedTuple):
@@ -166,7 +169,8 @@ def _fp8(rows: Expr, read: Reader, grid: Grid, out: Array | None) -> Codes:
 
 def _fp4(rows: Expr, read: Reader, out: Array | None, search: bool) -> Codes:
     overall = rows.scale if isinstance(rows, UnderGlobalScale) else None
-    source = bare(rows.base if isinstance(rows, UnderGlobalScale) else rows)
+    rows = rows.base if isinstance(rows, UnderGlobalScale) else rows
+    source = bare(rows)
     scale = float(overall.evaluate(read).item()) if overall else 1.0
     if isinstance(source, Fp4) and source.has_whole_blocks:
         codes, scales = (x.evaluate(read).view(np.uint8) for x in (source.codes, source.scales))
@@ -178,7 +182,11 @@ def _fp4(rows: Expr, read: Reader, out: Array | None, search: bool) -> Codes:
     weight = kernel_input(source, read)
     if overall is None:
         return Codes(*kernels.quantize_mxfp4(weight, "compressed-tensors", search=search, out=out))
-    return Codes(*kernels.quantize_nvfp4(weight, scale, overall.arithmetic, search=search, out=out))
+    hessian = None
+    if BLOCK_HESSIANS.is_on(rows):
+        hessian = BLOCK_HESSIANS.of(rows).evaluate(read).reshape(-1, HESSIAN_BLOCK, HESSIAN_BLOCK)
+    arguments = weight, scale, overall.arithmetic
+    return Codes(*kernels.quantize_nvfp4(*arguments, search=search, hessian=hessian, out=out))
 
 
 def _kept(source: Expr, read: Reader, values: Array, scales: Array, out: Array | None) -> Codes:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,8 @@ class Activations:
     input_squares: Array
     """The mean squares."""
     output_peak: Array
+    input_products: Array | None = field(default=None, kw_only=True)
+    """If asked for: the mean products within each block of inputs, `[blocks, size, size]`."""
 
     @property
     def input_peak(self) -> float:
@@ -40,13 +42,20 @@ class Activations:
         """As if one pass had seen the tokens of both."""
         tokens = self.tokens + other.tokens
         share = other.tokens.astype(np.float64) / np.maximum(tokens, 1)
+        products = self.input_products
+        if products is not None and other.input_products is not None:
+            products = products + share.astype(np.float32) * (other.input_products - products)
         return Activations(
             tokens,
             np.maximum(self.input_peaks, other.input_peaks),
             self.input_means + share * (other.input_means - self.input_means),
             self.input_squares + share * (other.input_squares - self.input_squares),
             np.maximum(self.output_peak, other.output_peak),
+            input_products=products,
         )
+
+    def tensors(self) -> dict[str, Array]:
+        return {part: values for part, values in vars(self).items() if values is not None}
 
 
 class Measured(dict[str, Activations]):
@@ -54,11 +63,16 @@ class Measured(dict[str, Activations]):
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
-        names, parts = {key.rpartition(".")[0] for key in tensors}, fields(Activations)
-        return cls({n: Activations(*(tensors[f"{n}.{p.name}"] for p in parts)) for n in names})
+        def activations(name: str) -> Activations:
+            parts = (tensors[f"{name}.{p.name}"] for p in fields(Activations) if not p.kw_only)
+            return Activations(*parts, input_products=tensors.get(f"{name}.input_products"))
+
+        return cls({name: activations(name) for name in {k.rpartition(".")[0] for k in tensors}})
 
     def tensors(self) -> dict[str, Array]:
-        return {f"{name}.{part}": v for name, own in self.items() for part, v in vars(own).items()}
+        return {
+            f"{name}.{part}": v for name, own in self.items() for part, v in own.tensors().items()
+        }
 
     def add(self, name: str, more: Activations) -> None:
         self[name] = self[name].merged(more) if name in self else more

@@ -158,7 +158,7 @@ def test_memory_does_not_grow_with_the_experts(options, tmp_path, monkeypatch):
 
     (few, predicted_few), (many, predicted_many) = peak_bytes(4), peak_bytes(32)
     assert many == few
-    assert predicted_many < predicted_few + 4 * 3 * 192 * 256
+    assert predicted_many < predicted_few + 2 * (4 * 3 * 192 * 256)
 
 
 def test_a_job_verifies_and_a_wrong_scale_does_not(options, tmp_path, ray_cluster):

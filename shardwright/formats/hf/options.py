@@ -12,7 +12,7 @@ APPLICABLE_WITH = {
     "method": ("nvfp4", "mxfp4"),
     "activation_scales": ("fp8", "nvfp4"),
     "fp8_scales": ("fp8",),
-    **dict.fromkeys(("calibration", "calibration_tokens"), ("fp8", "int4-gptq")),
+    **dict.fromkeys(("calibration", "calibration_tokens"), ("fp8", "nvfp4", "int4-gptq")),
 }
 ONLY_IN_FOLDERS = ("mxfp4", "fp8-block")
 HARMLESS = (("builder", "none"),)
@@ -61,6 +61,11 @@ def check_options(options: Options) -> None:
         raise InputError(
             "--quant int4-gptq needs --calibration, a file of text like the prompts that the model "
             "will see. --quant int4 needs none, and keeps a 4-bit source's integers"
+        )
+    if options.calibration and options.method == "nearest" and not options.activation_scales:
+        raise InputError(
+            "--calibration does nothing with --method nearest, unless --activation-scales is "
+            "static; leave one of them out"
         )
     if "fp8" not in asked and options.activation_scales == "per-token":
         raise InputError("--activation-scales per-token is only for --quant fp8; leave it out")

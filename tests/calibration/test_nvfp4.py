@@ -1,0 +1,88 @@
+"""Calibrated NVFP4 folders, against what transformers' layers are given."""
+
+import numpy as np
+import pytest
+import torch
+
+from shardwright import InputError
+from shardwright.calibration.batches import token_batches
+from shardwright.calibration.measuring import Measurer
+from shardwright.sources import samples
+from tests.hf.by_formula import floats_of
+from tests.hf.consumer import convert, stored
+from tests.quantization.support import write_ids
+from tests.support.families import tiny_source
+from tests.support.local import plan_of_checkpoint
+from tests.support.modern import modern_source
+from tests.support.tiny import token_ids
+from tests.verification.support import verification_of
+
+IDS = token_ids(8, 64, 5)
+MODULE = "model.layers.1.mlp.down_proj"
+STATIC = {"quant": "nvfp4", "activation_scales": "static"}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write_ids(tmp_path_factory.mktemp("text") / "ids.jsonl", IDS)
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    source, seen = tiny_source("llama"), []
+    with source.model.get_submodule(MODULE).register_forward_pre_hook(lambda _, x: seen.extend(x)):
+        source.logits(IDS)
+    return seen[0].flatten(0, 1)
+
+
+def test_hessians_of_unequal_batches_merge(text, inputs):
+    options = {"format": "hf", "quant": "nvfp4", "calibration": text}
+    planned = plan_of_checkpoint(tiny_source("llama").folder, **options).calibration
+    [ids] = token_batches(planned)
+    found = Measurer(planned, np.split(ids, [1, 5]), "cpu").measure(1)[f"{MODULE}.weight"]
+    whole = (inputs.T @ inputs / len(inputs)).numpy()
+    expected = [whole[k : k + 16, k : k + 16] for k in range(0, len(whole), 16)]
+    np.testing.assert_allclose(found.input_products, expected, 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("server", ["vllm", "trtllm"])
+def test_text_lowers_the_outputs_error_and_sets_the_inputs_scale(server, text, inputs, tmp_path):
+    source, options = tiny_source("llama").folder, STATIC | {"server": server, "gpu": "B200"}
+    artifact, folder = convert(
+        source, tmp_path / "a", unit_bytes=50_000, calibration=text, **options
+    )
+    weighted, plain = stored(folder), stored(convert(source, tmp_path / "b", **options)[1])
+    weight = stored(source)[f"{MODULE}.weight"].float()
+
+    def block_errors(tensors):
+        misses = (floats_of(tensors, MODULE) - weight).unflatten(1, (-1, 16))
+        return torch.einsum("tbk,nbk->tnb", inputs.unflatten(1, (-1, 16)), misses).square().sum()
+
+    assert block_errors(weighted) < 0.99 * block_errors(plain)
+    scale = weighted.get(f"{MODULE}.input_scale") or 1 / weighted[f"{MODULE}.input_global_scale"]
+    assert scale.item() == pytest.approx(inputs.abs().max().item() / 2688, 1e-3)
+    assert not any("global scale of 1" in caveat for caveat in artifact.manifest.caveats)
+    assert verification_of(artifact).passed
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe"])
+def test_experts_that_no_token_chose_share_their_layers_scale(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "LEAST_VARIETY", 1)
+    text, source = write_ids(tmp_path / "one.jsonl", np.full((128, 1), 7)), modern_source(name)
+    weighted = stored(convert(source.folder, tmp_path / "a", calibration=text, **STATIC)[1])
+    plain = stored(convert(source.folder, tmp_path / "b", **STATIC)[1])
+    experts = [
+        k for k in plain if "layers.1.mlp.experts" in k and k.endswith("down_proj.weight_scale")
+    ]
+    is_same = {torch.equal(*(side[k].float() for side in (weighted, plain))) for k in experts}
+    assert is_same == {True, False}
+    [scale] = {weighted[k.replace("weight_scale", "input_global_scale")].item() for k in experts}
+    assert 1 < scale < np.inf
+
+
+def test_text_that_would_change_nothing_is_refused(text):
+    options = {"format": "hf", "quant": "nvfp4", "method": "nearest", "calibration": text}
+    with pytest.raises(InputError, match="does nothing with --method nearest"):
+        plan_of_checkpoint(tiny_source("llama").folder, **options)
+    planned = plan_of_checkpoint(tiny_source("llama").folder, activation_scales="static", **options)
+    assert not planned.calibration.weighted
