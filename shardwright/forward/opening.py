@@ -1,6 +1,9 @@
 """The network of a source, or of a published folder as a server would run it."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +18,11 @@ from shardwright.forward.parameters import ConvertedParameters, Parameters
 from shardwright.forward.transformers_network import TransformersNetwork, empty_model
 from shardwright.sources import Source, read_array
 from shardwright.weights import Expr, Reader
-from shardwright.weights.quant import LARGEST, Grid
+from shardwright.weights.quant import FP8_STATIC, LARGEST, Grid
 from shardwright.weights.scales import INPUT_SCALE
 
 VISION_DECODER = "decoder."
+CACHE_SCALE_NAME = re.compile(r"\.(\d+)\..*\.[kv]_scale$")
 
 
 def source_network(
@@ -51,7 +55,7 @@ def source_network(
 
 
 def folder_network(artifact: Artifact, tap: Tap = lambda names, expert, x: x) -> Network:
-    """The inputs of quantised layers are rounded, after `tap` has seen them."""
+    """The inputs of quantised layers are rounded, after `tap` has seen them. So is an FP8 cache."""
 
     def rounded(names: Sequence[str], expert: int | None, x: Tensor) -> Tensor:
         x, weight = tap(names, expert, x), artifact.weights[names[0]]
@@ -62,7 +66,21 @@ def folder_network(artifact: Artifact, tap: Tap = lambda names, expert, x: x) ->
             scale = float(INPUT_SCALE.of(weight.value).evaluate(read_array).item())
         return rounded_inputs(x, weight.quant.inputs, scale)
 
-    return source_network(artifact.folder, rounded)
+    network = source_network(artifact.folder, rounded)
+    if artifact.manifest.checkpoint.recipe.kv_cache:
+        assert isinstance(network, TransformersNetwork)
+        by_layer: dict[int, list[float]] = defaultdict(list)
+        for name, tensor in sorted(artifact.folder.tensors.items()):
+            if found := CACHE_SCALE_NAME.search(name):
+                by_layer[int(found[1])].append(read_array(tensor.view()).item())
+        for index, scales in by_layer.items():
+            network.tap_cache(index, partial(_rounded_cache, scales))
+    return network
+
+
+def _rounded_cache(scales: Sequence[float], *sides: Tensor) -> tuple[Tensor, ...]:
+    pairs = zip(sides, scales, strict=True)
+    return tuple(rounded_inputs(side, FP8_STATIC.weights, scale) for side, scale in pairs)
 
 
 def rounded_inputs(x: Tensor, grid: Grid, stored_scale: float | None) -> Tensor:

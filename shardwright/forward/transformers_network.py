@@ -28,6 +28,9 @@ HOW_TO_RUN = re.compile(
 DBRX_EXPERTS = re.compile(r".*\.experts\.mlp\.(w1|v1|w2)")
 """Each is one matrix, with one expert's rows after another's."""
 
+CacheTap = Callable[[Tensor, Tensor], tuple[Tensor, ...] | None]
+"""It is given a layer's keys and values, and may return others to use."""
+
 
 class TransformersNetwork(Network):
     def __init__(self, model: Any, parameters: Parameters, tap: Tap, device: str) -> None:
@@ -84,9 +87,13 @@ class TransformersNetwork(Network):
 
     def observe(self, see: Observer, see_cache: Callable[[Tensor, Tensor], None]) -> None:
         super().observe(see, see_cache)
-        for module in (module for layer in self.layers for module in layer.modules()):
+        for index in range(self.depth):
+            self.tap_cache(index, see_cache)
+
+    def tap_cache(self, index: int, tap: CacheTap) -> None:
+        for module in self.layers[index].modules():
             if type(module).__name__.endswith("Attention"):
-                module.forward = partial(_CacheWatcher(see_cache).run, module.forward)
+                module.forward = partial(_CacheWatcher(tap).run, module.forward)
 
     def encoder_states(self, forward: Pass) -> Tensor:
         """The encoder's result, for a pass that waits at one of the decoder's layers."""
@@ -130,9 +137,9 @@ class TransformersNetwork(Network):
 class _CacheWatcher(TorchFunctionMode):  # type: ignore[misc]
     """Sees the keys and values that reach torch's attention, which are those of the cache."""
 
-    def __init__(self, see: Callable[[Tensor, Tensor], None]) -> None:
+    def __init__(self, tap: CacheTap) -> None:
         super().__init__()
-        self._see = see
+        self._tap = tap
 
     def run(self, forward: Any, *given: Any, **named: Any) -> Any:
         with self:
@@ -142,7 +149,7 @@ class _CacheWatcher(TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, given: tuple[Any, ...] = (), named: Any = None
     ) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
-            self._see(*given[1:3])
+            given = given[0], *(self._tap(*given[1:3]) or given[1:3]), *given[3:]
         return function(*given, **named or {})
 
 

@@ -30,8 +30,10 @@ from shardwright.quantization.nearest import BLOCK_HESSIANS, HESSIAN_BLOCK
 from shardwright.quantization.peaks import fit_cache
 from shardwright.quantization.statistics import (
     EXPERT_NUMBER,
+    KEYS,
     LEAST_EXPERT_TOKENS,
     LEAST_PEAK,
+    VALUES,
     Activations,
     Measured,
     Statistics,
@@ -42,7 +44,8 @@ from shardwright.sources.samples import Sample
 from shardwright.sources.side_files import Copies
 from shardwright.weights import Array, Reader, Stacked, StoredTensor
 from shardwright.weights.attached import attach_scales, matrices
-from shardwright.weights.quant import LARGEST, WHOLE, Grid
+from shardwright.weights.expressions import Unbound
+from shardwright.weights.quant import FP8_STATIC, LARGEST, WHOLE, Grid
 from shardwright.weights.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
 from shardwright.weights.weight import Weight
 
@@ -167,10 +170,19 @@ class TableCalibration(Calibration):
             if weight.group in peaks:
                 scale = _scale(peaks[weight.group], weight.quant.weights)
                 fitted[f"{weight.name}.{TENSOR_SCALE.name}"] = scale
+        for name in (w.name for w in self.table if w.layer == index and is_cache_scale(w)):
+            if (cached := measured.get(KEYS if name.endswith("k_scale") else VALUES)) is None:
+                raise InputError(
+                    f"calibration saw no keys or values in layer {index}; leave out --kv-cache"
+                )
+            fitted[name] = _scale(cached.input_peak, FP8_STATIC.weights)[0]
         return fitted
 
     def fitted(self, scales: Scales) -> list[Weight]:
         def with_scales(weight: Weight) -> Weight:
+            if is_cache_scale(weight):
+                scale = scales[weight.name].view()
+                return replace(weight, value=scale if weight.value.shape else scale.select(0))
             known = INPUT_SCALE, TENSOR_SCALE, BLOCK_HESSIANS
             names = {kind: f"{weight.name}.{kind.name}" for kind in known}
             kinds = {kind: scales[name].view() for kind, name in names.items() if name in scales}
@@ -256,6 +268,11 @@ class BlocksCalibration(Calibration):
 
 def is_static(weight: Weight) -> bool:
     return weight.quant is not None and weight.quant.is_static
+
+
+def is_cache_scale(weight: Weight) -> bool:
+    """They are the only rows of a table that the source has no values for."""
+    return isinstance(weight.value, Unbound)
 
 
 def _block_hessians(seen: Activations) -> Array:

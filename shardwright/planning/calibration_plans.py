@@ -11,7 +11,12 @@ from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.planning.calibration import REVISION as STATISTICS_REVISION
-from shardwright.planning.calibration import BlocksCalibration, TableCalibration, is_static
+from shardwright.planning.calibration import (
+    BlocksCalibration,
+    TableCalibration,
+    is_cache_scale,
+    is_static,
+)
 from shardwright.planning.calibration_gptq import REVISION as GPTQ_REVISION
 from shardwright.planning.calibration_gptq import GptqCalibration
 from shardwright.planning.checkpoint import REVISION, description, fingerprint, inputs_of
@@ -70,6 +75,7 @@ def static_scales(
     """
     if supplied is None:
         facts = [(weight.name, weight.quant) for weight in table if is_static(weight)]
+        facts += [(weight.name, None) for weight in table if is_cache_scale(weight)]
         in_nvfp4 = (w.name for w in table if w.quant and w.quant.weights.has_global_scale)
         weighted = sorted(in_nvfp4) if options.method != "nearest" else []
         common = _common(source_model, options, facts, *weighted)

@@ -12,7 +12,7 @@ from shardwright.binding.table import decoder_config
 from shardwright.blocks import Split, parameters
 from shardwright.errors import InputError
 from shardwright.formats import Output, Recipe
-from shardwright.formats.hf import checkpoint, choices, servers
+from shardwright.formats.hf import cache, checkpoint, choices, servers
 from shardwright.formats.hf.caveats import caveats
 from shardwright.formats.hf.kept import widened_settings
 from shardwright.formats.hf.options import check_options
@@ -64,6 +64,10 @@ def plan_folder(source_model: SourceModel, options: Options, gpu: Gpu | None) ->
     if set(options.quant_by_role.values()) - {"none"}:
         recipe, table = _quantized(source_model, table, recipe, options)
         dialect = servers.dialect_for(table, options.server, name)
+        if options.kv_cache:
+            recipe = replace(recipe, kv_cache=options.kv_cache)
+            stated = checkpoint.DIALECTS[dialect].settings(table) | cache.SETTINGS
+            table += cache.cache_scales(table, dialect)
     elif options.exclude:
         raise InputError("--exclude does nothing without --quant; leave it out")
     else:

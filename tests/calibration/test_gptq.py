@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardwright
+from shardwright.artifact import open_artifact
 from shardwright.calibration import gptq, rounding
 from shardwright.calibration.batches import token_batches
 from shardwright.calibration.stored import CalibrationStore
@@ -164,13 +165,13 @@ def test_memory_does_not_grow_with_the_experts(options, tmp_path, monkeypatch):
 def test_a_job_verifies_and_a_wrong_scale_does_not(options, tmp_path, ray_cluster):
     settings = {"format": "hf", "verify": True, "address": ray_cluster.address}
     shardwright.build(tiny_source("mixtral").folder, tmp_path, **settings, **options)
-    artifact = shardwright.open_artifact(tmp_path)
+    artifact = open_artifact(tmp_path)
     assert artifact.manifest.verification.passed
     [file] = tmp_path.glob("checkpoints/*/*.safetensors")
     tensors = load_file(file)
     tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight_scale"][5] *= 0.5
     save_file(tensors, file)
-    verdict = verification_of(shardwright.open_artifact(tmp_path))
+    verdict = verification_of(open_artifact(tmp_path))
     assert not verdict.passed
     assert max(p.worst_quantized.error for p in verdict.pieces if p.worst_quantized) > 0.36
 

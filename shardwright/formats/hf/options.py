@@ -10,7 +10,7 @@ APPLICABLE = HOW_TO_RUN | {
 APPLICABLE_WITH = {
     "group_size": ("int4", "int8", "int4-gptq"),
     "method": ("nvfp4", "mxfp4"),
-    "activation_scales": ("fp8", "nvfp4"),
+    **dict.fromkeys(("activation_scales", "kv_cache"), ("fp8", "nvfp4")),
     "fp8_scales": ("fp8",),
     **dict.fromkeys(("calibration", "calibration_tokens"), ("fp8", "nvfp4", "int4-gptq")),
 }
@@ -24,7 +24,6 @@ REASONS = {
     "no engines are built, and the server sets its own limits": (
         *("builder", "max_batch_size", "max_input_len", "max_seq_len"),
     ),
-    "the server chooses the cache's type when it starts": ("kv_cache",),
 }
 LACKING_SCHEMES = {
     "int4-awq": "compressed-tensors has no place for AWQ's scales of the inputs; use --quant int4 "
@@ -62,7 +61,8 @@ def check_options(options: Options) -> None:
             "--quant int4-gptq needs --calibration, a file of text like the prompts that the model "
             "will see. --quant int4 needs none, and keeps a 4-bit source's integers"
         )
-    if options.calibration and options.method == "nearest" and not options.activation_scales:
+    has_static_scales = options.activation_scales or options.kv_cache
+    if options.calibration and options.method == "nearest" and not has_static_scales:
         raise InputError(
             "--calibration does nothing with --method nearest, unless --activation-scales is "
             "static; leave one of them out"
@@ -89,3 +89,10 @@ def check_options(options: Options) -> None:
                 f"{next(reasons, 'it is a setting of TensorRT-LLM checkpoints')}. "
                 "Leave it out, or use --format trtllm"
             )
+    if options.kv_cache == "int8":
+        raise InputError("a folder has no scales for an int8 cache; use --kv-cache fp8")
+    if options.kv_cache and not options.calibration:
+        raise InputError(
+            "--kv-cache fp8 needs --calibration, a file of text like the prompts that the model "
+            "will see"
+        )
