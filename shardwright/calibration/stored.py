@@ -67,10 +67,10 @@ class CalibrationStore:
         self._keep(_name(self.calibration.scales_folder, index), scales)
 
     def keep_codes(self, index: int, group: int, tensors: Mapping[str, Array]) -> None:
-        self._write(_name(self.calibration.scales_folder, index, f"/{group}"), tensors)
+        self._write(f"{self._codes_folder(index)}/{group}.safetensors", tensors)
 
     def codes(self, index: int) -> dict[str, StoredTensor]:
-        return self._tensors(f"{self.calibration.scales_folder}/layer{index}")
+        return self._tensors(self._codes_folder(index))
 
     def scales(self) -> dict[str, StoredTensor]:
         """Only headers are read: each converting actor fetches the values that it needs."""
@@ -82,6 +82,10 @@ class CalibrationStore:
         store = self.store
         own = [f for name, f in store.list_files(folder).items() if name.endswith(".safetensors")]
         return {tensor.name: tensor for tensor in index_safetensors(store, own)}
+
+    def _codes_folder(self, index: int) -> str:
+        """It sorts before the layer's own file, which a copy by name therefore brings last."""
+        return f"{self.calibration.scales_folder}/codes/layer{index}"
 
     def _share_name(self, index: int, share: int) -> str:
         part = f".{share + 1}of{self.shares}" if self.shares > 1 else ""

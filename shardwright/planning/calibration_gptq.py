@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from shardwright.binding import Config
 from shardwright.binding.table import decoder_config
+from shardwright.errors import JobError
 from shardwright.planning.calibration import Scales, TableCalibration
 from shardwright.quantization.gptq import Gptq
 from shardwright.weights import Quantized
@@ -32,6 +33,10 @@ class GptqCalibration(TableCalibration):
         return groups
 
     def rounded(self, weight: Weight, stored: Scales) -> Quantized:
+        if f"{weight.name}.words" not in stored:
+            raise JobError(
+                f"some of GPTQ's codes are gone; remove {self.scales_folder} and run again"
+            )
         words, scales = (stored[f"{weight.name}.{part}"].view() for part in ("words", "scales"))
         return Quantized(Nibbles(words, 1, tuple(range(NIBBLES)), weight.value.shape[1]), scales)
 

@@ -132,13 +132,16 @@ def test_a_resumed_job_writes_the_same_codes(name, options, tmp_path):
     list(rounder(source, tmp_path, options)[0].run())
     files = {file: file.read_bytes() for file in tmp_path.rglob("*.safetensors")}
     [first] = tmp_path.rglob("layer0.safetensors")
-    last = max(first.parent.glob("layer*/"))
+    last = max(first.parent.glob("codes/layer*"))
     shutil.rmtree(last)
-    last.with_suffix(".safetensors").unlink()
+    first.with_stem(last.name).unlink()
     written = first.stat().st_mtime_ns
     list(rounder(source, tmp_path, options)[0].run())
     assert first.stat().st_mtime_ns == written
     assert all(file.read_bytes() == content for file, content in files.items())
+    shutil.rmtree(last)
+    with pytest.raises(shardwright.JobError, match="codes are gone"):
+        convert(source, tmp_path, **options)
 
 
 def test_memory_does_not_grow_with_the_experts(options, tmp_path, monkeypatch):
@@ -162,6 +165,7 @@ def test_memory_does_not_grow_with_the_experts(options, tmp_path, monkeypatch):
     assert predicted_many < predicted_few + 2 * (4 * 3 * 192 * 256)
 
 
+@pytest.mark.slow
 def test_a_job_verifies_and_a_wrong_scale_does_not(options, tmp_path, ray_cluster):
     settings = {"format": "hf", "verify": True, "address": ray_cluster.address}
     shardwright.build(tiny_source("mixtral").folder, tmp_path, **settings, **options)
