@@ -23,7 +23,7 @@ def plan(source, **options):
         ("llama", {"max_seq_len": 64}, "--max-seq-len does not apply"),
         ("llama", {"trtllm_version": "0.14"}, "--trtllm-version does not apply"),
         ("llama", {"lora_target_modules": "attn_q"}, "--lora-target-modules does not apply"),
-        ("llama", {"kv_cache": "fp8"}, "--kv-cache does not apply.*server chooses"),
+        ("llama", {"kv_cache": "fp8"}, "--kv-cache is only for --quant fp8 or nvfp4"),
         ("llama", {"device": "cuda"}, "leave out --device cuda"),
         ("llama", {"quant": "smoothquant"}, "has no smoothquant.*--quant fp8"),
         ("llama", {"quant": "int4-awq"}, "has no int4-awq.*--quant int4"),

@@ -20,6 +20,8 @@ WITH_GRAPHS = ("none", "fp8-static", "fp8-dynamic", "int8-channel", "int8-group"
 def require_graphs(recipe: Recipe) -> None:
     if recipe.scheme.name not in WITH_GRAPHS:
         raise UnsupportedError(f"a folder whose scheme is {recipe.scheme.name} has no graphs")
+    if recipe.kv_cache:
+        raise UnsupportedError("a folder with a quantised cache has no graphs")
 
 
 class FolderWeights(RankWeights):
