@@ -26,11 +26,15 @@ from shardwright.errors import InputError
 from shardwright.formats import Recipe
 from shardwright.options import Options
 from shardwright.quantization import Fitted, projections
+from shardwright.quantization.nearest import BLOCK_HESSIANS, HESSIAN_BLOCK
 from shardwright.quantization.peaks import fit_cache
 from shardwright.quantization.statistics import (
     EXPERT_NUMBER,
+    KEYS,
     LEAST_EXPERT_TOKENS,
     LEAST_PEAK,
+    VALUES,
+    Activations,
     Measured,
     Statistics,
     column_peaks,
@@ -40,7 +44,8 @@ from shardwright.sources.samples import Sample
 from shardwright.sources.side_files import Copies
 from shardwright.weights import Array, Reader, Stacked, StoredTensor
 from shardwright.weights.attached import attach_scales, matrices
-from shardwright.weights.quant import LARGEST, WHOLE, Grid
+from shardwright.weights.expressions import Unbound
+from shardwright.weights.quant import FP8_STATIC, LARGEST, WHOLE, Grid
 from shardwright.weights.scales import CACHE_SCALE, INPUT_SCALE, TENSOR_SCALE
 from shardwright.weights.weight import Weight
 
@@ -50,6 +55,7 @@ SEQUENCE_TOKENS = 512
 BATCH_TOKENS = 2048
 BATCHES_TOGETHER = 8
 """So many batches go through a layer side by side, and share each read of an expert."""
+HESSIAN_DAMPING = 0.1
 LIBRARY_BYTES = 1 << 30
 PACKED = re.compile(r"\.(qweight|weight_packed)$")
 
@@ -67,6 +73,8 @@ class Calibration(ABC):
     samples: tuple[Sample, ...]
     tokens: int
     tokenizer: Copies
+    weighted: frozenset[str] = frozenset()
+    """The matrices whose blocks' Hessians are measured."""
 
     @abstractmethod
     def fit(self, index: int, measured: Measured, read: Reader) -> Mapping[str, Array]:
@@ -97,17 +105,23 @@ class Calibration(ABC):
         return f"calibration/{self.id}/scales/{self.scales_id}"
 
     @property
+    def state_size(self) -> int:
+        """How many numbers a token carries from one layer to the next."""
+        config = decoder_config(Config(self.source.config))
+        state = self.outline.hidden_size * config.count("hc_mult", 1)
+        return state + len(self.layers) * (config.values.get("hidden_size_per_layer_input") or 0)
+
+    @property
     def measuring_bytes(self) -> int:
         """A layer with one of its experts, every token's state, and what a batch makes of it."""
         floats, side, largest, expert = Counter[int](), 0, 0, 0
         for layer, shape, is_expert in self._matrices():
             # An expert that is not held leaves only its statistics, which are in float64.
             floats[layer] += 8 * shape[-1] if is_expert else prod(shape)
+            floats[layer] += self._hessian_floats(shape)
             side, largest = max(side, *shape), max(largest, prod(shape))
             expert = max(expert, prod(shape) * is_expert)
-        config = decoder_config(Config(self.source.config))
-        state = self.outline.hidden_size * config.count("hc_mult", 1)
-        state += len(self.layers) * (config.values.get("hidden_size_per_layer_input") or 0)
+        config, state = decoder_config(Config(self.source.config)), self.state_size
         scores = 3 * config.count("num_attention_heads", 64) * SEQUENCE_TOKENS
         waiting = min(self.tokens, BATCHES_TOGETHER * BATCH_TOKENS) * 4 * state if expert else 0
         activations = 3 * self.tokens * state + waiting + BATCH_TOKENS * max(5 * side, scores)
@@ -115,12 +129,20 @@ class Calibration(ABC):
 
     @property
     def fitting_bytes(self) -> int:
-        return LIBRARY_BYTES // 2 + 8 * max(prod(shape) for _, shape, _ in self._matrices())
+        hessians, largest = Counter[int](), 0
+        for layer, shape, _ in self._matrices():
+            hessians[layer] += self._hessian_floats(shape)
+            largest = max(largest, prod(shape))
+        return LIBRARY_BYTES // 2 + 8 * largest + 8 * max(hessians.values())
+
+    def _hessian_floats(self, shape: tuple[int, ...]) -> int:
+        """Storing them takes two more copies."""
+        return 3 * HESSIAN_BLOCK * shape[-1] if self.weighted else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableCalibration(Calibration):
-    """Static scales for the matrices of a table whose `quant` calls for them."""
+    """Static scales for the matrices whose `quant` calls for them, and NVFP4's Hessians."""
 
     table: tuple[Weight, ...]
 
@@ -135,7 +157,11 @@ class TableCalibration(Calibration):
                 peak = column_peaks(weight.value, read).max()
                 peaks[weight.group] = np.maximum(peaks[weight.group], peak)
         inputs = {group: measured.input_peak(names) for group, names in readers.items()}
-        fitted = {}
+        fitted = {
+            f"{name}.{BLOCK_HESSIANS.name}": _block_hessians(seen)
+            for name, seen in measured.items()
+            if name in self.weighted and seen.tokens >= LEAST_EXPERT_TOKENS
+        }
         for weight in weights:
             assert weight.quant
             assert weight.quant.inputs
@@ -144,11 +170,21 @@ class TableCalibration(Calibration):
             if weight.group in peaks:
                 scale = _scale(peaks[weight.group], weight.quant.weights)
                 fitted[f"{weight.name}.{TENSOR_SCALE.name}"] = scale
+        for name in (w.name for w in self.table if w.layer == index and is_cache_scale(w)):
+            if (cached := measured.get(KEYS if name.endswith("k_scale") else VALUES)) is None:
+                raise InputError(
+                    f"calibration saw no keys or values in layer {index}; leave out --kv-cache"
+                )
+            fitted[name] = _scale(cached.input_peak, FP8_STATIC.weights)[0]
         return fitted
 
     def fitted(self, scales: Scales) -> list[Weight]:
         def with_scales(weight: Weight) -> Weight:
-            names = {kind: f"{weight.name}.{kind.name}" for kind in (INPUT_SCALE, TENSOR_SCALE)}
+            if is_cache_scale(weight):
+                scale = scales[weight.name].view()
+                return replace(weight, value=scale if weight.value.shape else scale.select(0))
+            known = INPUT_SCALE, TENSOR_SCALE, BLOCK_HESSIANS
+            names = {kind: f"{weight.name}.{kind.name}" for kind in known}
             kinds = {kind: scales[name].view() for kind, name in names.items() if name in scales}
             return replace(weight, value=attach_scales(weight.value, kinds))
 
@@ -158,7 +194,7 @@ class TableCalibration(Calibration):
         rare = (
             weight.module.rpartition(".")[0]
             for weight in self.table
-            if weight.layer == index and weight.role == "experts" and is_static(weight)
+            if weight.layer == index and weight.role == "experts" and weight.quant
             if weight.name not in measured or measured[weight.name].tokens < LEAST_EXPERT_TOKENS
         )
         return list(dict.fromkeys(rare))
@@ -232,6 +268,19 @@ class BlocksCalibration(Calibration):
 
 def is_static(weight: Weight) -> bool:
     return weight.quant is not None and weight.quant.is_static
+
+
+def is_cache_scale(weight: Weight) -> bool:
+    """They are the only rows of a table that the source has no values for."""
+    return isinstance(weight.value, Unbound)
+
+
+def _block_hessians(seen: Activations) -> Array:
+    """Few tokens show false correlations, so the fewer they are, the higher the diagonal."""
+    assert seen.input_products is not None
+    raised = 1 + np.eye(HESSIAN_BLOCK) * HESSIAN_BLOCK / seen.tokens
+    damping = np.eye(HESSIAN_BLOCK) * HESSIAN_DAMPING * np.median(seen.input_squares)
+    return (seen.input_products * raised + damping).astype(np.float32).reshape(-1, HESSIAN_BLOCK)
 
 
 def _scale(peak: float, grid: Grid) -> Array:
