@@ -20,6 +20,8 @@ COPY_BYTES_PER_SECOND = 500e6
 BUILD_SECONDS = 5
 BUILD_BYTES_PER_SECOND = 50e6
 TORCH_START_SECONDS = 8
+GPTQ_PASSES = 3
+"""Each layer is run before and after it is rounded, and its Hessians cost about as much again."""
 CORE_FLOPS = 40e9
 GPU_FLOPS = 20e12
 MOST_CORES_OF_AN_ACTOR = 8
@@ -39,7 +41,8 @@ def expected_seconds(
     builders = min(options.workers or ranks, ranks, cpus if is_local else ranks)
     flops = CORE_FLOPS * min(cpus, MOST_CORES_OF_AN_ACTOR)
     per_token, reading = 2 * _weights(subject, read), read / ACTOR_BYTES_PER_SECOND
-    calibrating = per_token * options.calibration_tokens
+    passes = GPTQ_PASSES if options.quant == "int4-gptq" else 1
+    calibrating = passes * per_token * options.calibration_tokens
     seconds = {
         "calibrate": TORCH_START_SECONDS
         + reading

@@ -61,7 +61,7 @@ def test_two_actors_measure_what_one_does(tmp_path, ray_cluster, monkeypatch):
         open_destination(locate(tmp_path / "one")), plan_of_checkpoint(source, **options)
     )
     monkeypatch.setattr(calibrating, "BATCHES_WORTH_AN_ACTOR", 1)
-    monkeypatch.setattr(calibrating, "_threads", lambda: 1)
+    monkeypatch.setattr(calibrating, "MOST_THREADS", 1)
     shardwright.build(source, tmp_path / "two", address=ray_cluster.address, verify=True, **options)
     assert len(list((tmp_path / "two").glob("calibration/*/statistics/layer?.?of2.*"))) == 6
     files = list((tmp_path / "one").glob("calibration/**/*.safetensors"))

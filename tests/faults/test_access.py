@@ -7,9 +7,9 @@ from pathlib import Path
 import boto3
 import pytest
 
-from shardwright.jobs.commands.gc import gc
 from tests.faults.destinations import RECEIPT, published, written
 from tests.faults.rig import CHECKPOINT, ENGINES
+from tests.support.cluster import shardwright
 from tests.support.proxy import Proxy
 
 
@@ -108,7 +108,7 @@ def test_every_object_is_encrypted(rig, small, bucket, s3, s3_server, proxy, und
         head = bucket.client.head_object(Bucket=bucket.name, Key=key)
         assert head["ServerSideEncryption"] == "aws:kms"
     s3.put("work/0123456789abcdef/01234567/staged/0.bin", b"left by a killed job")
-    gc(s3.url, sse_kms_key_id="test-key")
+    shardwright("gc", s3.url, "--sse-kms-key-id", "test-key")
     assert len(proxy.requests("PutObject", "/leases/")) >= 2
     for request in (*proxy.requests("PutObject"), *proxy.requests("CreateMultipartUpload")):
         assert request.headers["x-amz-server-side-encryption-aws-kms-key-id"] == "test-key"

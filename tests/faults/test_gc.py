@@ -119,7 +119,7 @@ def test_a_neighbour_with_a_longer_name_is_left_alone(small, bucket, s3):
 def test_an_unreadable_manifest_stops_it(small, disk):
     convert_locally(small, disk.url)
     convert_locally(small, disk.url, tp=2)
-    disk.put("manifest.json", b'{"format_version": 2}')
+    disk.put("manifest.json", b'{"format_version": 99}')
     before = disk.names()
     with pytest.raises(InputError, match="Upgrade"):
         gc(disk.url, keep=1)

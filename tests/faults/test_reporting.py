@@ -72,8 +72,9 @@ def test_a_warning_and_a_bug_are_json_lines(forks, tmp_path):
     script = tmp_path / "faulty.py"
     script.write_text(
         "import warnings\n"
-        "from shardwright.jobs import cli, fleet\n"
-        "fleet.run_job = lambda *_: warnings.warn('a library speaks') or 1 / 0\n"
+        "from shardwright.jobs import cli\n"
+        "from shardwright.jobs.fleet import runner\n"
+        "runner.run_job = lambda *_: warnings.warn('a library speaks') or 1 / 0\n"
         "cli.main()\n"
     )
     job = Job(forks.command(script, "build", "a", "b", *CHECKPOINT, "--log-format", "json"))

@@ -94,7 +94,10 @@ def test_a_machine_outside_the_cluster_is_pointed_to_submit(isolated, tmp_path):
 
 
 def test_submit_gives_up_on_a_silent_server():
-    script = "from shardwright.jobs import cli, submit; submit.ANSWER_SECONDS = 0.2; cli.main()"
+    script = (
+        "from shardwright.jobs import cli; from shardwright.jobs.commands import submit; "
+        "submit.ANSWER_SECONDS = 0.2; cli.main()"
+    )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         submit = "submit", "s3://models/a", "s3://artifacts/a", "--address", address

@@ -17,11 +17,14 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from shardwright.errors import InputError
+from shardwright.jobs.steps.planning import open_subject
+from shardwright.options import Options
 from shardwright.sources import assembly, read_array
+from shardwright.storage import locate
 from tests.sources.folders import assert_same_arrays, opened, refusal, values, write_json
 from tests.sources.trained import assert_parity, config_only, refused, weights_of
 from tests.support.families import TinySource, llama_kin, tiny_source
-from tests.support.local import convert_locally, plan_of_checkpoint
+from tests.support.local import convert_locally
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
 NATIVE_NAMES = {
@@ -150,12 +153,16 @@ def test_damaged_metadata_is_refused_or_read(tmp_path):
     assert refusals > 100
 
 
+def source_of(path, **options):
+    return open_subject(locate(str(path)), Options(**options)).source
+
+
 def test_a_distributed_checkpoint_beside_other_weights(tmp_path):
     dcp.save({"model": weights_of()}, checkpoint_id=config_only(tmp_path))
     save_file(weights_of(), tmp_path / "model.safetensors")
     assert "two checkpoints" in refused(tmp_path)
-    assert plan_of_checkpoint(tmp_path / ".metadata").source.container == "distributed"
-    assert plan_of_checkpoint(tmp_path, ignore=[".metadata"]).source.container == "safetensors"
+    assert source_of(tmp_path / ".metadata").container == "distributed"
+    assert source_of(tmp_path, ignore=[".metadata"]).container == "safetensors"
 
 
 @pytest.mark.parametrize(
@@ -202,7 +209,7 @@ def test_params_that_mean_another_model(tmp_path, params):
     write_json(tmp_path / "params.json", PARAMS | params)
     assert next(iter(params)) in refusal(tmp_path)
     config = tiny_source("llama").folder / "config.json"
-    source = plan_of_checkpoint(tmp_path, config=config, ignore=["params.json"]).source
+    source = source_of(tmp_path, config=config, ignore=["params.json"])
     assert source.config == json.loads(config.read_text())
 
 

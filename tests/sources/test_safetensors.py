@@ -22,7 +22,7 @@ def write_raw(folder, header, data):
 
 
 def test_reads_what_the_library_wrote(folder):
-    arrays = {name: np.arange(6).reshape(2, 3).astype(dtype) for name, dtype in DTYPES.items()}
+    arrays = {name: np.arange(1, 7).reshape(2, 3).astype(dtype) for name, dtype in DTYPES.items()}
     arrays |= {"scalar": np.array(2.5), "empty": np.zeros((3, 0), np.float16)}
     save_file(arrays, folder / "model.safetensors", {"format": "pt"})
     source = opened(folder)

@@ -129,7 +129,7 @@ def test_amazon_is_not_probed(monkeypatch):
 
 def test_conditional_writes_that_never_succeed_end(imitate, tmp_path, monkeypatch):
     store = imitate(answering("PreconditionFailed", "If-None-Match"))
-    for module in ("artifact.claims", "conversion.workspace"):
+    for module in ("artifact.claims", "transfer.workspace"):
         monkeypatch.setattr(f"shardwright.{module}.MOST_ROUNDS", 3)
     (tmp_path / "engine").write_bytes(b"x")
     with pytest.raises(JobError, match="times in a row"):
