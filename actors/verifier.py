@@ -3,11 +3,13 @@
 from shardwright.actors.worker import Worker
 from shardwright.artifact import Artifact, Verification
 from shardwright.verification.gate import Gate
-from shardwright.verification.origin import Whereabouts, open_original
+from shardwright.verification.origin import FolderLocation, open_original
 
 
 class VerifierActor(Worker):
-    def verify(self, task: tuple[Artifact, Whereabouts, Whereabouts | None, Gate]) -> Verification:
+    def verify(
+        self, task: tuple[Artifact, FolderLocation, FolderLocation | None, Gate]
+    ) -> Verification:
         from shardwright.verification.comparison import compare
 
         artifact, source, adapter, gate = task

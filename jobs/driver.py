@@ -19,10 +19,10 @@ from shardwright.jobs.fleet.spec import URL_OPTIONS
 from shardwright.jobs.progress import log, step
 from shardwright.jobs.steps import overlap
 from shardwright.jobs.steps.planning import (
+    JobInput,
     JobPlan,
-    Subject,
     needs_gpu,
-    open_subject,
+    open_input,
     plan_job,
     stand_in_gpu,
     warn_of_idle_limits,
@@ -54,7 +54,7 @@ PathOrUrl = str | os.PathLike[str]
 class DryRun(NamedTuple):
     """What a job knows before it needs Ray or writes anything."""
 
-    subject: Subject
+    job_input: JobInput
     job_plan: JobPlan
     store: Store
     current: Manifest | None
@@ -164,22 +164,22 @@ class _Job:
     def _plan(self, default_gpu: Callable[[], Gpu | None], is_dry_run: bool = False) -> JobPlan:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
-        subject = self._subject = open_subject(self._source, options)
-        self._provenance = Provenance(subject, options)
-        if isinstance(subject, SourceModel):
-            overlap.check_apart(subject.source.location, options, self._store.location)
+        job_input = self._subject = open_input(self._source, options)
+        self._provenance = Provenance(job_input, options)
+        if isinstance(job_input, SourceModel):
+            overlap.check_apart(job_input.source.location, options, self._store.location)
         if self._publication.current is None:
             overlap.check_holds_no_model(self._store)
-        self._gate = open_gate(subject, options)
+        self._gate = open_gate(job_input, options)
         if options.verify:
-            source = source_to_verify(subject, options)
+            source = source_to_verify(job_input, options)
             # This refuses a model that cannot be run, but loads torch, which `plan` must not.
             if not is_dry_run:
                 reference_network(source)
-        if gpu is None and needs_gpu(subject, options):
-            plan_job(subject, options, stand_in_gpu(subject, options))
-            gpu = default_gpu() or stand_in_gpu(subject, options)
-        job_plan = plan_job(subject, options, gpu)
+        if gpu is None and needs_gpu(job_input, options):
+            plan_job(job_input, options, stand_in_gpu(job_input, options))
+            gpu = default_gpu() or stand_in_gpu(job_input, options)
+        job_plan = plan_job(job_input, options, gpu)
         warn_of_idle_limits(options)
         return job_plan
 

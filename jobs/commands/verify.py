@@ -23,7 +23,7 @@ from shardwright.options import Options, checked
 from shardwright.storage import open_destination
 from shardwright.verification.checksums import damaged_files
 from shardwright.verification.gate import Gate
-from shardwright.verification.origin import Original, Whereabouts, open_original
+from shardwright.verification.origin import FolderLocation, Original, open_original
 from shardwright.verification.references import reference_network
 from shardwright.verification.tolerances import DEFAULT_MAX_KL
 
@@ -55,8 +55,8 @@ def verify(
         record: Keep a pass in the manifest. Without this, DEST is only read.
     """
 
-    def whereabouts(recorded: str, moved_to: str | None) -> Whereabouts:
-        return Whereabouts(options.locate_input(moved_to or recorded), is_copy=bool(moved_to))
+    def folder_location(recorded: str, moved_to: str | None) -> FolderLocation:
+        return FolderLocation(options.locate_input(moved_to or recorded), is_copy=bool(moved_to))
 
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise InputError(f"--report: {report} should name a file in a folder that exists")
@@ -70,8 +70,8 @@ def verify(
     if lora and not manifest.adapter:
         raise InputError("no adapter was merged into this artifact: leave out --lora")
     gate = open_gate(artifact, options)
-    source_at = whereabouts(manifest.source.url, source)
-    adapter_at = whereabouts(manifest.adapter.url, lora) if manifest.adapter else None
+    source_at = folder_location(manifest.source.url, source)
+    adapter_at = folder_location(manifest.adapter.url, lora) if manifest.adapter else None
     original = open_original(manifest, source_at, adapter_at)
     if not address:
         reference_network(original.source)

@@ -94,9 +94,9 @@ def _checkpoint_reasons(
         yield "the calibration's text or weights have changed"
 
 
-def _origin_reasons(subject: str, before: Origin, after: Origin) -> Iterator[str]:
+def _origin_reasons(job_input: str, before: Origin, after: Origin) -> Iterator[str]:
     if before.url != after.url:
-        yield f"the {subject} was {before.url}"
+        yield f"the {job_input} was {before.url}"
         return
     old, new = ({f.name: (f.size, f.version) for f in side.files} for side in (before, after))
     kinds = {
@@ -107,7 +107,7 @@ def _origin_reasons(subject: str, before: Origin, after: Origin) -> Iterator[str
     for kind, names in kinds.items():
         more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
         if names:
-            yield f"{kind} in the {subject}: {', '.join(names[:NAMES_SHOWN])}{more}"
+            yield f"{kind} in the {job_input}: {', '.join(names[:NAMES_SHOWN])}{more}"
 
 
 def _as_flags(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:

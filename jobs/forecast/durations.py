@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import prod
 from typing import Literal
 
-from shardwright.jobs.steps.planning import JobPlan, Subject
+from shardwright.jobs.steps.planning import JobInput, JobPlan
 from shardwright.jobs.workers.actor_count import default_actors
 from shardwright.options import Options
 from shardwright.planning import SourceModel
@@ -29,7 +29,7 @@ VERIFY_TOKENS = 2048
 
 
 def expected_seconds(
-    steps: Iterable[Step], subject: Subject, job_plan: JobPlan, work: Schedule, options: Options
+    steps: Iterable[Step], job_input: JobInput, job_plan: JobPlan, work: Schedule, options: Options
 ) -> dict[str, float]:
     """On this machine's CPUs, or on a cluster that has as many as the job asks for."""
     is_local = (options.address or os.environ.get("RAY_ADDRESS") or "local") == "local"
@@ -40,7 +40,7 @@ def expected_seconds(
     ranks = job_plan.checkpoint_plan.recipe.split.world_size
     builders = min(options.workers or ranks, ranks, cpus if is_local else ranks)
     flops = CORE_FLOPS * min(cpus, MOST_CORES_OF_AN_ACTOR)
-    per_token, reading = 2 * _weights(subject, read), read / ACTOR_BYTES_PER_SECOND
+    per_token, reading = 2 * _weights(job_input, read), read / ACTOR_BYTES_PER_SECOND
     passes = GPTQ_PASSES if options.quant == "int4-gptq" else 1
     calibrating = passes * per_token * options.calibration_tokens
     seconds = {
@@ -57,7 +57,7 @@ def expected_seconds(
     return {"start": START_SECONDS, **found} if found else {}
 
 
-def _weights(subject: Subject, read_bytes: int) -> int:
-    if isinstance(subject, SourceModel):
-        return sum(prod(tensor.shape) for tensor in subject.source.tensors.values())
+def _weights(job_input: JobInput, read_bytes: int) -> int:
+    if isinstance(job_input, SourceModel):
+        return sum(prod(tensor.shape) for tensor in job_input.source.tensors.values())
     return read_bytes

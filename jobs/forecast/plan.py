@@ -10,10 +10,10 @@ from shardwright.gpus import Gpu, parse_gpu
 from shardwright.jobs.forecast.durations import Step, expected_seconds
 from shardwright.jobs.forecast.gpu_fit import GpuFit, gpu_fit
 from shardwright.jobs.steps.planning import (
+    JobInput,
     JobPlan,
-    Subject,
     needs_gpu,
-    open_subject,
+    open_input,
     plan_job,
     stand_in_gpu,
     warn_of_idle_limits,
@@ -92,27 +92,27 @@ class Plan(Record):
 def forecast(source: str | os.PathLike[str], options: Options) -> Plan:
     gpu = parse_gpu(options.gpu) if options.gpu else None
     location = options.locate_input(source)
-    subject = open_subject(location, options)
+    job_input = open_input(location, options)
     prompt_samples(options)
-    stands_in = gpu is None and needs_gpu(subject, options)
-    job_plan = plan_job(subject, options, stand_in_gpu(subject, options) if stands_in else gpu)
+    stands_in = gpu is None and needs_gpu(job_input, options)
+    job_plan = plan_job(job_input, options, stand_in_gpu(job_input, options) if stands_in else gpu)
     warn_of_idle_limits(options)
-    return plan_of(location, subject, job_plan, gpu, options)
+    return plan_of(location, job_input, job_plan, gpu, options)
 
 
 def plan_of(
     location: Location,
-    subject: Subject,
+    job_input: JobInput,
     job_plan: JobPlan,
     gpu: Gpu | None,
     options: Options,
     changes: Changes | None = None,
 ) -> Plan:
-    stands_in = gpu is None and needs_gpu(subject, options)
+    stands_in = gpu is None and needs_gpu(job_input, options)
     checkpoint_plan, spec = job_plan.checkpoint_plan, job_plan.engine_spec
     work = schedule(checkpoint_plan.output.tensor_files, S3_MIN_PART_BYTES)
     sizes = {file.name: file.size for file in work.files}
-    ignored = subject.ignored if isinstance(subject, SourceModel) else {}
+    ignored = job_input.ignored if isinstance(job_input, SourceModel) else {}
     origins = filter(None, (checkpoint_plan.origin, checkpoint_plan.adapter))
     on_purpose = {name: "--ignore" for origin in origins for name in origin.ignored_tensors}
     written = {name for file in work.files for name in file.offsets}
@@ -121,7 +121,7 @@ def plan_of(
         _ranks(checkpoint_plan, work),
         changes.steps if changes else _steps(job_plan, options),
     )
-    seconds = expected_seconds(steps, subject, job_plan, work, options)
+    seconds = expected_seconds(steps, job_input, job_plan, work, options)
     rank_bytes = [rank.write_bytes for rank in ranks]
     return Plan(
         source=location.url,
@@ -129,7 +129,7 @@ def plan_of(
         gpu=gpu.name if gpu else None,
         recipe=checkpoint_plan.recipe,
         checkpoint_id=None
-        if stands_in and _bytes_depend_on_gpu(subject, options)
+        if stands_in and _bytes_depend_on_gpu(job_input, options)
         else checkpoint_plan.id,
         ranks=ranks,
         files=sizes,
@@ -143,7 +143,9 @@ def plan_of(
         | on_purpose,
         in_floats=checkpoint_plan.in_floats,
         carried=tuple(copy.name for copy in checkpoint_plan.copies),
-        left_out=_left_out(subject, checkpoint_plan) if isinstance(subject, SourceModel) else {},
+        left_out=_left_out(job_input, checkpoint_plan)
+        if isinstance(job_input, SourceModel)
+        else {},
         caveats=checkpoint_plan.output.caveats,
         changes=changes,
         expected_seconds=round(sum(seconds.values()), 1),
@@ -152,10 +154,10 @@ def plan_of(
     )
 
 
-def _bytes_depend_on_gpu(subject: Subject, options: Options) -> bool:
-    if not isinstance(subject, SourceModel) or subject.blocks is None:
+def _bytes_depend_on_gpu(job_input: JobInput, options: Options) -> bool:
+    if not isinstance(job_input, SourceModel) or job_input.blocks is None:
         return True
-    blocks, config = subject.blocks, subject.source.config
+    blocks, config = job_input.blocks, job_input.source.config
     return needs_gpu_for_layout(blocks, options) or dtype_depends_on_gpu(blocks, config, options)
 
 

@@ -40,7 +40,7 @@ def plan_at(
     built = job.current.engines if job.current else None
     gpu = parse_gpu(options.gpu) if options.gpu else built.spec.gpu if built else None
     changes = (planned or PlannedFolders()).changes(job, options, sharing or Sharing())
-    return plan_of(options.locate_input(source), job.subject, job.job_plan, gpu, options, changes)
+    return plan_of(options.locate_input(source), job.job_input, job.job_plan, gpu, options, changes)
 
 
 def plan_results(jobs: Sequence[Job]) -> Iterator[PlanResult]:

@@ -24,14 +24,14 @@ from shardwright.planning import (
 from shardwright.planning.folder import has_folder
 from shardwright.storage import Location, open_store
 
-Subject = SourceModel | Artifact
+JobInput = SourceModel | Artifact
 
 
-def stand_in_gpu(subject: Subject, options: Options) -> Gpu:
+def stand_in_gpu(job_input: JobInput, options: Options) -> Gpu:
     """A GPU that takes the job's dtype and scheme, to check it on before its own is known."""
     quant: str | None = options.quant
-    if isinstance(subject, Artifact):
-        quant = subject.manifest.checkpoint.recipe.scheme.name
+    if isinstance(job_input, Artifact):
+        quant = job_input.manifest.checkpoint.recipe.scheme.name
     return parse_gpu("RTX5090" if quant == "nvfp4" else "L40S")
 
 
@@ -43,7 +43,7 @@ class JobPlan:
     engine_spec: EngineSpec | None
 
 
-def open_subject(location: Location, options: Options) -> Subject:
+def open_input(location: Location, options: Options) -> JobInput:
     try:
         return describe_source(location, options)
     except InputError:
@@ -52,40 +52,42 @@ def open_subject(location: Location, options: Options) -> Subject:
     return open_artifact(location)
 
 
-def needs_gpu(subject: Subject, options: Options) -> bool:
+def needs_gpu(job_input: JobInput, options: Options) -> bool:
     if engines.builds_engines(options):
         return True
-    blocks = subject.blocks if isinstance(subject, SourceModel) and options.format != "hf" else None
+    blocks = (
+        job_input.blocks if isinstance(job_input, SourceModel) and options.format != "hf" else None
+    )
     return blocks is not None and needs_gpu_for_layout(blocks, options)
 
 
-def plan_job(subject: Subject, options: Options, gpu: Gpu | None) -> JobPlan:
+def plan_job(job_input: JobInput, options: Options, gpu: Gpu | None) -> JobPlan:
     """`gpu` may be None unless `needs_gpu`."""
-    checkpoint_plan = plan_checkpoint(subject, options, gpu)
+    checkpoint_plan = plan_checkpoint(job_input, options, gpu)
     if checkpoint_plan.blocks is None:
         return JobPlan(checkpoint_plan, None)
-    _require_a_runner(subject, checkpoint_plan.blocks, checkpoint_plan.recipe, options)
+    _require_a_runner(job_input, checkpoint_plan.blocks, checkpoint_plan.recipe, options)
     return JobPlan(
         checkpoint_plan,
         engines.engine_spec(options, gpu, checkpoint_plan.blocks, checkpoint_plan.recipe),
     )
 
 
-def plan_checkpoint(subject: Subject, options: Options, gpu: Gpu | None) -> CheckpointPlan:
+def plan_checkpoint(job_input: JobInput, options: Options, gpu: Gpu | None) -> CheckpointPlan:
     """It is the same for every builder, so jobs with different builders may share it."""
-    if isinstance(subject, SourceModel):
+    if isinstance(job_input, SourceModel):
         job_plan = plan_folder if options.format == "hf" else plan_ranks
-        return job_plan(subject, options, gpu)
-    return repacking.plan_repacking(subject, options, gpu)
+        return job_plan(job_input, options, gpu)
+    return repacking.plan_repacking(job_input, options, gpu)
 
 
-def _require_a_runner(subject: Subject, model: Model, recipe: Recipe, options: Options) -> None:
+def _require_a_runner(job_input: JobInput, model: Model, recipe: Recipe, options: Options) -> None:
     """A checkpoint that TensorRT-LLM would run wrongly is of use only beside our own engines."""
     has_own_engines = options.builder not in ("none", "trtllm") and not recipe.runtime_adapters
     if recipe.format != "trtllm" or has_own_engines or not (found := limit(model, recipe)):
         return
     others = "use --builder rtx or tensorrt, whose engines follow the source"
-    if isinstance(subject, SourceModel) and has_folder(subject):
+    if isinstance(job_input, SourceModel) and has_folder(job_input):
         others += ", or --format hf"
     if recipe.runtime_adapters:
         others = f"merge the adapter with --lora in place of --lora-target-modules, and {others}"

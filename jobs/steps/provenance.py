@@ -5,7 +5,7 @@ import os
 
 from shardwright.artifact import Manifest
 from shardwright.artifact.history import kept_name
-from shardwright.jobs.steps.planning import Subject
+from shardwright.jobs.steps.planning import JobInput
 from shardwright.options import Options
 from shardwright.planning import SourceModel
 from shardwright.storage import open_store
@@ -14,13 +14,13 @@ from shardwright.storage import open_store
 class Provenance:
     """Made as soon as the source is indexed, since a branch on the hub moves on."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, job_input: JobInput, options: Options) -> None:
         self._labels = options.labels
-        is_model = isinstance(subject, SourceModel)
+        is_model = isinstance(job_input, SourceModel)
         self._revisions = {
             name: open_store(folder.location).revision
             for name in ("source", "adapter")
-            if is_model and (folder := getattr(subject, name))
+            if is_model and (folder := getattr(job_input, name))
         }
 
     def stamped(self, manifest: Manifest) -> Manifest:

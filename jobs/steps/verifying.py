@@ -9,23 +9,23 @@ from shardwright.options import Options
 from shardwright.planning import SourceModel
 from shardwright.sources import Source
 from shardwright.verification.gate import PROMPT_TOKENS, Gate, prompt_samples
-from shardwright.verification.origin import Whereabouts, open_original
+from shardwright.verification.origin import FolderLocation, open_original
 from shardwright.verification.tolerances import first_fault
 
 MOST_CPUS = 16
 
 
-def source_to_verify(subject: SourceModel | Artifact, options: Options) -> Source:
+def source_to_verify(job_input: SourceModel | Artifact, options: Options) -> Source:
     """Refuses a format that cannot be verified. An artifact is held against its own source."""
     check_format(options.format)
-    if isinstance(subject, SourceModel):
-        return subject.source
-    manifest = subject.manifest
+    if isinstance(job_input, SourceModel):
+        return job_input.source
+    manifest = job_input.manifest
     check_format(manifest.checkpoint.recipe.format)
     return open_original(manifest, *recorded_inputs(manifest, options)).source
 
 
-def open_gate(subject: SourceModel | Artifact, options: Options) -> Gate:
+def open_gate(job_input: SourceModel | Artifact, options: Options) -> Gate:
     """Tokenises `--prompts`, so that a bad file is refused before any work."""
     samples = prompt_samples(options)
     if not samples:
@@ -33,11 +33,11 @@ def open_gate(subject: SourceModel | Artifact, options: Options) -> Gate:
     from shardwright.runtime import Tokenizer
     from shardwright.runtime.sample_ids import sample_ids
 
-    if isinstance(subject, SourceModel):
-        model, copies = subject.outline, subject.tokenizer
+    if isinstance(job_input, SourceModel):
+        model, copies = job_input.outline, job_input.tokenizer
         tokenizer = partial(Tokenizer.of_files, *copies)
     else:
-        model, tokenizer = subject.manifest.model, partial(Tokenizer.of, subject)
+        model, tokenizer = job_input.manifest.model, partial(Tokenizer.of, job_input)
     sequences = sample_ids(samples, tokenizer, PROMPT_TOKENS, model.vocab_size, "--prompts")
     return Gate(options.max_kl, tuple(tuple(ids.tolist()) for ids in sequences))
 
@@ -50,14 +50,20 @@ def check_format(name: str) -> None:
         )
 
 
-def recorded_inputs(manifest: Manifest, options: Options) -> tuple[Whereabouts, Whereabouts | None]:
+def recorded_inputs(
+    manifest: Manifest, options: Options
+) -> tuple[FolderLocation, FolderLocation | None]:
     """The source and any adapter, reached as the job reaches whatever it reads."""
-    source, adapter = Whereabouts(options.locate_input(manifest.source.url)), manifest.adapter
-    return source, Whereabouts(options.locate_input(adapter.url)) if adapter else None
+    source, adapter = FolderLocation(options.locate_input(manifest.source.url)), manifest.adapter
+    return source, FolderLocation(options.locate_input(adapter.url)) if adapter else None
 
 
 def verify_on_cluster(
-    artifact: Artifact, source: Whereabouts, adapter: Whereabouts | None, gate: Gate, timeout: float
+    artifact: Artifact,
+    source: FolderLocation,
+    adapter: FolderLocation | None,
+    gate: Gate,
+    timeout: float,
 ) -> Verification:
     """Ray must be connected. The manifest need not be published."""
     import ray

@@ -14,7 +14,7 @@ from shardwright.storage import File, Location, open_store
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class FolderLocation:
     """Where to read a recorded folder. A copy has new versions, so only its sizes can be held."""
 
     location: Location
@@ -31,7 +31,9 @@ class Original:
     """None for a Hugging Face folder, which is verified without blocks."""
 
 
-def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts | None) -> Original:
+def open_original(
+    manifest: Manifest, at: FolderLocation, adapter_at: FolderLocation | None
+) -> Original:
     patterns = tuple(manifest.options.get("ignore", ()))
     files, adapter = _checked(manifest.source, at, "source", "--source"), None
     source = open_source(at.location, manifest.config_overrides, Ignoring(patterns), files)
@@ -54,7 +56,7 @@ def open_original(manifest: Manifest, at: Whereabouts, adapter_at: Whereabouts |
     return Original(source, adapter, model)
 
 
-def _checked(origin: Origin, at: Whereabouts, what: str, option: str) -> list[File]:
+def _checked(origin: Origin, at: FolderLocation, what: str, option: str) -> list[File]:
     """The files that the build read, as they are now. Whatever lies beside them does not count."""
     store, url, files = open_store(at.location), at.location.url, []
     for recorded in (file for file in origin.files if not file.side_file):

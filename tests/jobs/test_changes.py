@@ -8,7 +8,7 @@ import pytest
 
 from shardwright.artifact import Origin
 from shardwright.storage import FileChangedError, locate, open_store
-from shardwright.verification.origin import Whereabouts, open_original
+from shardwright.verification.origin import FolderLocation, open_original
 from tests.support.local import convert_locally, plan_of_checkpoint
 from tests.support.synthetic import write_llama
 
@@ -50,7 +50,7 @@ def test_a_new_link_or_mode_stops_neither_a_read_nor_verification(source, tmp_pa
     os.link(source / WEIGHTS, tmp_path / "backup")
     (source / WEIGHTS).chmod(0o400)
     assert store.read(file) == (tmp_path / "backup").read_bytes()
-    assert open_original(manifest, Whereabouts(store.location), None).source.tensors
+    assert open_original(manifest, FolderLocation(store.location), None).source.tensors
 
 
 def test_a_version_without_the_change_time_still_names_its_file(source, tmp_path):
@@ -61,4 +61,4 @@ def test_a_version_without_the_change_time_still_names_its_file(source, tmp_path
         version = f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ino:x}"
         files.append(file.model_copy(update={"version": version}))
     earlier = manifest.model_copy(update={"source": Origin(url=str(source), files=tuple(files))})
-    assert open_original(earlier, Whereabouts(locate(source)), None).source.tensors
+    assert open_original(earlier, FolderLocation(locate(source)), None).source.tensors

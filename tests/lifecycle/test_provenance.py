@@ -7,7 +7,7 @@ import pytest
 
 from shardwright.artifact import open_artifact
 from shardwright.errors import InputError
-from shardwright.jobs.steps.planning import open_subject
+from shardwright.jobs.steps.planning import open_input
 from shardwright.jobs.steps.provenance import Provenance
 from shardwright.options import Options, checked
 from shardwright.storage import locate, open_store
@@ -78,10 +78,12 @@ def test_the_hubs_commit_and_the_submission_id(hub, nights, disk, monkeypatch): 
     hub.commits.append({path.name: path.read_bytes() for path in nights[0].iterdir()})
     location = locate("hf://org/provenance")
     open_store(location).list_files()
-    subject = open_subject(locate(nights[0]), Options())
-    subject = replace(subject, source=replace(subject.source, location=location))
+    job_input = open_input(locate(nights[0]), Options())
+    job_input = replace(job_input, source=replace(job_input.source, location=location))
     # As Ray's JobSupervisor sets it.
     config = {"runtime_env": {}, "metadata": {"job_submission_id": "nightly-7"}}
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps(config))
-    manifest = Provenance(subject, Options()).stamped(convert_locally(nights[0], disk.url).manifest)
+    manifest = Provenance(job_input, Options()).stamped(
+        convert_locally(nights[0], disk.url).manifest
+    )
     assert (manifest.source.revision, manifest.ray_job) == ("1", "nightly-7")

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from shardwright.errors import InputError
-from shardwright.jobs.steps.planning import open_subject
+from shardwright.jobs.steps.planning import open_input
 from shardwright.options import Options
 from shardwright.sources import assembly, read_array
 from shardwright.storage import locate
@@ -154,7 +154,7 @@ def test_damaged_metadata_is_refused_or_read(tmp_path):
 
 
 def source_of(path, **options):
-    return open_subject(locate(str(path)), Options(**options)).source
+    return open_input(locate(str(path)), Options(**options)).source
 
 
 def test_a_distributed_checkpoint_beside_other_weights(tmp_path):

@@ -3,7 +3,7 @@
 from shardwright.artifact import open_artifact
 from shardwright.artifact.publishing import Publication
 from shardwright.gpus import parse_gpu
-from shardwright.jobs.steps.planning import open_subject, plan_checkpoint, plan_job
+from shardwright.jobs.steps.planning import open_input, plan_checkpoint, plan_job
 from shardwright.options import Options, checked
 from shardwright.storage import locate, open_destination
 from shardwright.transfer import Conversion, Converter
@@ -13,10 +13,10 @@ from shardwright.transfer.schedule import schedule
 def plan_of_checkpoint(source, gpu="L40S", **options):
     """Without a `builder`, the plan is not held against any builder, nor TensorRT-LLM."""
     checked_options, target = checked(Options, options), parse_gpu(gpu)
-    subject = open_subject(locate(str(source)), checked_options)
+    job_input = open_input(locate(str(source)), checked_options)
     if "builder" in options:
-        return plan_job(subject, checked_options, target).checkpoint_plan
-    return plan_checkpoint(subject, checked_options, target)
+        return plan_job(job_input, checked_options, target).checkpoint_plan
+    return plan_checkpoint(job_input, checked_options, target)
 
 
 def calibrated_locally(store, checkpoint_plan):

@@ -6,13 +6,14 @@ from safetensors.numpy import load_file, save_file
 from shardwright.storage import locate
 from shardwright.verification.comparison import compare
 from shardwright.verification.gate import Gate
-from shardwright.verification.origin import Whereabouts, open_original
+from shardwright.verification.origin import FolderLocation, open_original
 
 
 def verification_of(artifact, **gate):
     manifest = artifact.manifest
     source, adapter = (
-        origin and Whereabouts(locate(origin.url)) for origin in (manifest.source, manifest.adapter)
+        origin and FolderLocation(locate(origin.url))
+        for origin in (manifest.source, manifest.adapter)
     )
     return compare(artifact, open_original(manifest, source, adapter), Gate(**gate))
 
