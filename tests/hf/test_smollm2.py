@@ -1,5 +1,6 @@
 """A real model in each scheme, against transformers with compressed-tensors."""
 
+from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 import pytest
@@ -26,6 +27,19 @@ def divergence(found, expected):
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
 
+def jittered(model, ids, seed):
+    """The logits when each layer's output moves in its last bits, as another order of sums does."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def jitter(layer, inputs, output):
+        return output * (1 + 2e-7 * torch.randn(output.shape, generator=generator))
+
+    with ExitStack() as hooks:
+        for layer in model.model.layers:
+            hooks.enter_context(layer.register_forward_hook(jitter))
+        return logits_of(model, input_ids=ids)
+
+
 @pytest.mark.parametrize(
     "scheme", ["int4", *(pytest.param(scheme, marks=pytest.mark.slow) for scheme in SLOW)]
 )
@@ -43,10 +57,9 @@ def test_transformers_gives_our_logits(scheme, source, tmp_path, stop_rounding_i
     ours = our_logits(artifact, input_ids=ids)
     if "fp8" in scheme:
         # Rounded inputs amplify last-bit differences: transformers disagrees with itself too.
-        model.set_attn_implementation("sdpa")
-        own_noise = divergence(logits_of(model, input_ids=ids), theirs)
-        print(f"KL from eager: {divergence(ours, theirs):.3f} ours, {own_noise:.3f} its SDPA")
-        assert divergence(ours, theirs) < 3 * own_noise
+        own_noise = [divergence(jittered(model, ids, seed), theirs) for seed in range(3)]
+        print(f"KL from transformers: {divergence(ours, theirs):.3f} ours, {own_noise} its own")
+        assert divergence(ours, theirs) < 3 * max(own_noise)
         stop_rounding_inputs(model)
         ours, theirs = our_logits(artifact, input_ids=ids), logits_of(model, input_ids=ids)
     assert distance(ours, theirs) < 1e-5

@@ -71,7 +71,8 @@ def test_real_engines_are_promoted_rolled_back_and_not_built_again(rig, run, nig
     again = rig.build(nights[1], s3.url, *ENGINES, "--label", "night=3")
     assert again.said("rollback rejected")
     assert not again.steps()
-    assert manifest_of(s3) == first
+    assert manifest_of(s3)["restored"]
+    assert manifest_of(s3) | {"restored": None} == first
 
 
 def test_the_hubs_commit_and_the_submission_id(hub, nights, disk, monkeypatch):  # noqa: F811
