@@ -71,7 +71,7 @@ def assert_statistics_equal_the_graphs(folder, text, dest, device="cpu", **optio
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.exhaustive) for n in DECODERS]
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in DECODERS]
 )
 def test_statistics_are_those_of_the_folded_blocks(device, text, name, tmp_path):
     assert_statistics_equal_the_graphs(tiny_source(name).folder, text, tmp_path, device)

@@ -24,7 +24,7 @@ ALWAYS = [
 ]
 EVERY = [(name, "none") for name in VARIANTS] + [(name, "int8") for name in FAMILIES]
 EVERY += [(name, "int4") for name in ("gpt2", "dbrx", "mbart")]
-SLOW = [pytest.param(*case, marks=pytest.mark.exhaustive) for case in EVERY if case not in ALWAYS]
+SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in EVERY if case not in ALWAYS]
 
 
 def build_all(source, folder, gpu="L40S", **options):

@@ -52,13 +52,13 @@ def test_a_sample_of_changes(name, tmp_path):
     check(name, tmp_path, lambda changes, seeded: [[one] for one in seeded.sample(changes, SAMPLE)])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_every_change(name, tmp_path):
     check(name, tmp_path, lambda changes, _: [[one] for one in changes])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_pairs_of_changes_to_rope_and_windows(name, tmp_path):
     def pairs(changes, seeded):

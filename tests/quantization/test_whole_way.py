@@ -49,7 +49,7 @@ def test_logits_and_decoding(dest, calibration, scheme):
     ("name", "scheme"),
     [("mixtral", scheme) for scheme in ("fp8", "smoothquant-static", "int4-awq")]
     + [("llama-biases", "smoothquant"), ("gpt2", "smoothquant-static"), ("qwen3", "kv-int8")]
-    + [pytest.param(n, s, marks=pytest.mark.exhaustive) for n in DECODERS for s in SCHEMES],
+    + [pytest.param(n, s, marks=pytest.mark.slow) for n in DECODERS for s in SCHEMES],
 )
 def test_verification_passes(dest, calibration, name, scheme):
     source = tiny_source(name)
@@ -101,7 +101,7 @@ def test_verification_sees_a_rescaling_that_is_not_undone(
     ("name", "scheme"),
     [("llama", s) for s in ("fp8", "smoothquant", "int4-awq", "int4-gptq")]
     + [
-        pytest.param(name, scheme, marks=pytest.mark.exhaustive)
+        pytest.param(name, scheme, marks=pytest.mark.slow)
         for name, scheme in [("llama", "fp8-per-token"), ("llama", "smoothquant-static")]
         + [("mixtral", s) for s in ("fp8", "smoothquant", "int4-awq", "int4-gptq")]
     ],
