@@ -118,7 +118,7 @@ class _Job:
             or held_back(self._publication, job_plan, self._options, engines_folder)
         )
         passed = bool(self.current and is_verified(self.current, self._gate, self._options))
-        return DryRun(self._subject, job_plan, self._store, self.current, is_unchanged, passed)
+        return DryRun(self._job_input, job_plan, self._store, self.current, is_unchanged, passed)
 
     def run(self) -> Manifest:
         job_plan = self._plan(self._clusters_gpu)
@@ -164,7 +164,7 @@ class _Job:
     def _plan(self, default_gpu: Callable[[], Gpu | None], is_dry_run: bool = False) -> JobPlan:
         options = self._options
         gpu = parse_gpu(options.gpu) if options.gpu else None
-        job_input = self._subject = open_input(self._source, options)
+        job_input = self._job_input = open_input(self._source, options)
         self._provenance = Provenance(job_input, options)
         if isinstance(job_input, SourceModel):
             overlap.check_apart(job_input.source.location, options, self._store.location)
@@ -240,7 +240,7 @@ class _Job:
 
     def _check_before_repacking(self, checkpoint_plan: CheckpointPlan) -> None:
         """A plain copy is checked as it is made. New checksums would hide a source's damage."""
-        earlier = self._subject
+        earlier = self._job_input
         if (
             isinstance(earlier, Artifact)
             and (stored := earlier.manifest.checkpoint).id != checkpoint_plan.id
@@ -274,8 +274,8 @@ class _Job:
 
     def _check_source_unchanged(self) -> None:
         """Each read checks its own file, which cannot show that one read earlier has changed."""
-        if isinstance(self._subject, SourceModel):
-            for source in filter(None, (self._subject.source, self._subject.adapter)):
+        if isinstance(self._job_input, SourceModel):
+            for source in filter(None, (self._job_input.source, self._job_input.adapter)):
                 in_parallel(open_store(source.location).check_unchanged, source.files)
 
     def _published(self, manifest: Manifest) -> Manifest:
