@@ -15,6 +15,7 @@ from shardwright.weights import DTYPES, Array, Expr, Quantized, Reader, View
 from shardwright.weights.attached import ScaleKind, bare
 from shardwright.weights.coded import Fp4, Fp8Blocks
 from shardwright.weights.derived import Nibbles
+from shardwright.weights.expressions import ShapedLikeBase
 from shardwright.weights.quant import LARGEST, WHOLE, Grid
 
 Arithmetic = Literal["modelopt", "compressed-tensors"]
@@ -85,19 +86,10 @@ class GlobalScale(Expr):
 
 
 @dataclass(frozen=True, slots=True)
-class UnderGlobalScale(Expr):
+class UnderGlobalScale(ShapedLikeBase):
     """Evaluates to `base`. Its views are its whole group's, so one unit holds all their bands."""
 
-    base: Expr
     scale: GlobalScale
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    @property
-    def dtype(self) -> str:
-        return self.base.dtype
 
     def _slice(self, axis: int, start: int, stop: int) -> Expr:
         return replace(self, base=self.base.slice(axis, start, stop))

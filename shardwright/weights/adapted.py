@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from shardwright.weights.dtypes import Array
-from shardwright.weights.expressions import Expr, Reader
+from shardwright.weights.expressions import Expr, Reader, ShapedLikeBase
 from shardwright.weights.view import View
 
 NORM_BAND_ELEMENTS = 1 << 22
@@ -100,16 +100,11 @@ def _factors(magnitudes: Array, squares: Array) -> Array:
 
 
 @dataclass(frozen=True, slots=True)
-class ReplacedRows(Expr):
+class ReplacedRows(ShapedLikeBase):
     """`base` with some rows replaced, in float32. `places` pairs each with its row of `rows`."""
 
-    base: Expr
     rows: Expr
     places: tuple[tuple[int, int], ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     @property
     def dtype(self) -> str:

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardwright.weights.dtypes import Array
-from shardwright.weights.expressions import Concat, Expr, Fill, Reader, Stacked, Unbound, concat
+from shardwright.weights.expressions import (
+    Concat,
+    Expr,
+    Fill,
+    Reader,
+    ShapedLikeBase,
+    Stacked,
+    Unbound,
+    concat,
+)
 from shardwright.weights.view import View
 
 WHOLE = 0
@@ -55,19 +64,10 @@ class ScaleKind:
 
 
 @dataclass(frozen=True, slots=True)
-class WithScales(Expr):
+class WithScales(ShapedLikeBase):
     """Evaluates to `base`. Make one with `attach_scales`."""
 
-    base: Expr
     kinds: tuple[tuple[ScaleKind, Expr], ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    @property
-    def dtype(self) -> str:
-        return self.base.dtype
 
     def _slice(self, axis: int, start: int, stop: int) -> Expr:
         kinds = _sliced(dict(self.kinds), axis, start, stop)

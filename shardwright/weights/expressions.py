@@ -261,15 +261,28 @@ class Transposed(Expr):
 
 
 @dataclass(frozen=True, slots=True)
-class Scaled(Expr):
-    """`base` times a number, in float32."""
+class ShapedLikeBase(Expr):
+    """Has the shape of `base`, and its dtype and views unless a subclass gives others."""
 
     base: Expr
-    factor: float
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.base.dtype
+
+    def views(self) -> Iterator[View]:
+        return self.base.views()
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled(ShapedLikeBase):
+    """`base` times a number, in float32."""
+
+    factor: float
 
     @property
     def dtype(self) -> str:
@@ -278,25 +291,17 @@ class Scaled(Expr):
     def _slice(self, axis: int, start: int, stop: int) -> Expr:
         return Scaled(self.base.slice(axis, start, stop), self.factor)
 
-    def views(self) -> Iterator[View]:
-        return self.base.views()
-
     def evaluate(self, read: Reader) -> Array:
         return np.multiply(self.base.evaluate(read), np.float32(self.factor), dtype=np.float32)
 
 
 @dataclass(frozen=True, slots=True)
-class LowRankSum(Expr):
+class LowRankSum(ShapedLikeBase):
     """`base + factor * left @ right`, in float32: a merged adapter."""
 
-    base: Expr
     left: Expr
     right: Expr
     factor: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     @property
     def dtype(self) -> str:
